@@ -1,0 +1,90 @@
+"""Quantizing and packing on the CPU, in Numba. Tokens are innermost, so every loop vectorises."""
+
+import numpy as np
+from numba import njit, prange
+
+from turboquant_hf.kernels.cpu_attend import Array, f32, kernel
+from turboquant_hf.kernels.cpu_intrinsics import bits_of_float, float_from_bits
+from turboquant_hf.layout import CHUNK, PAGE
+
+
+@kernel
+def _quantize_coordinate(z: Array, inverse: Array, levels: Array, codes: Array, decoded: Array) -> None:
+    """The nearest level to each `z * inverse`, by counting the edges below it."""
+    count = len(codes)
+    for t in range(count):
+        codes[t], decoded[t] = 0, levels[0]
+    for index in range(1, len(levels)):
+        level = levels[index]
+        edge = (levels[index - 1] + level) * f32(0.5)
+        for t in range(count):
+            above = z[t] * inverse[t] > edge
+            codes[t] += above
+            decoded[t] = level if above else decoded[t]
+
+
+@kernel
+def _quantize_page(
+    source: Array, plan: Array, levels: Array, importance: Array, gain: float, page: Array, slot: int
+) -> None:
+    """Pack `source`, [tokens, padded], into a page from `slot`, and leave the residual in its place.
+
+    The scale is the unbiased one where `gain` is 0, and otherwise `gain` times the root mean square.
+    """
+    count, width = source.shape
+    z, decoded = np.ascontiguousarray(source.T), np.empty((width, count), f32)
+    codes, stream = np.empty(count, np.int32), np.empty(count, np.int32)
+    first = 0
+    while first < len(plan):
+        scale_row, stop = plan[first, 2], first + 1
+        while stop < len(plan) and plan[stop, 2] == scale_row:
+            stop += 1
+        columns = range(first * CHUNK, stop * CHUNK)
+        scale, energy, overlap = np.zeros(count, f32), np.zeros(count, f32), np.zeros(count, f32)
+        for c in columns:
+            for t in range(count):
+                scale[t] += z[c, t] * z[c, t]
+        inverse = np.empty(count, f32)
+        for t in range(count):
+            scale[t] = np.sqrt(scale[t] / f32(len(columns)))
+            inverse[t] = f32(1) / max(scale[t], f32(1e-30))
+
+        for c in columns:
+            bits, row, _, table = plan[c // CHUNK]
+            _quantize_coordinate(z[c], inverse, levels[table : table + (1 << bits)], codes, decoded[c])
+            word, place = divmod(c % CHUNK * bits, 16)
+            weight = importance[c]
+            for t in range(count):
+                stream[t] = (stream[t] if place else 0) | (codes[t] << np.int32(place))
+                energy[t] += weight * z[c, t] * z[c, t]
+                overlap[t] += weight * z[c, t] * decoded[c, t]
+            if place + bits >= 16:
+                out = page[row + word, slot:]
+                for t in range(count):
+                    out[t] = stream[t]
+                    stream[t] >>= 16
+
+        for t in range(count):
+            value = scale[t] * f32(gain) if gain else energy[t] / max(overlap[t], f32(1e-30))
+            pattern = bits_of_float(value)
+            rounded = (pattern + 0x7FFF + ((pattern >> 16) & 1)) >> 16 if value == value else 0x7FC0
+            page[scale_row, slot + t] = rounded
+            scale[t] = float_from_bits(np.int32(rounded << 16))
+        for t in range(0 if gain == 0 else count):
+            for c in columns:
+                source[t, c] -= scale[t] * decoded[c, t]
+        first = stop
+
+
+@njit(cache=True, nogil=True, parallel=True)
+def quantize(
+    z: Array, plan: Array, levels: Array, importance: Array, gain: float, words: Array, offset: int, threads: int
+) -> None:
+    """Pack z [heads, tokens, padded] into words [pages, heads, rows, PAGE], from slot `offset`."""
+    heads, tokens = z.shape[:2]
+    for thread in prange(threads):
+        for item in range(thread, heads * -(-(offset + tokens) // PAGE), threads):
+            page, head = item // heads, item % heads
+            start, stop = max(page * PAGE - offset, 0), (page + 1) * PAGE - offset
+            slot = (start + offset) % PAGE
+            _quantize_page(z[head, start:stop], plan, levels, importance[head], gain, words[page, head], slot)

@@ -1,0 +1,187 @@
+"""The GPU back end: launchers for the Triton kernels, with the signatures of `reference`."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from turboquant_hf.kernels import reference, triton_attend, triton_encode, triton_products
+from turboquant_hf.kernels.triton_attend import Exact, Packed, Queries, Shape
+from turboquant_hf.kernels.triton_encode import Format, Strided
+from turboquant_hf.layout import CHUNK, PAGE, Group, Layout
+from turboquant_hf.pages import Encoder, Pages, Span, Tokens
+
+NAME = "triton"
+# Plain vectors can be wider than any tile of the fused encode.
+quantize = reference.quantize
+
+# Three tensor-core passes give float32's accuracy. AMD has no such mode.
+PRECISION = "ieee" if torch.version.hip else "tf32x3"
+# With two warps on four chunks, each thread loads 16 bytes at a time.
+_PIECE_CHUNKS = 4
+# A tensor-core tile's N, and the query group of most models.
+_ROWS = 8
+# Six or so programs are resident on each of about 130 multiprocessors; this is two waves of them.
+_PROGRAMS = 1536
+# A split pays for two changes of basis, which read as much as four pages.
+_FEWEST_PAGES = 4
+
+
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, warps: int) -> None:
+    """Every launch goes through here, onto the tensors' device and not the current one."""
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        # Pages are found through a table, which the software pipeliner cannot follow.
+        kernel[grid](*args, num_warps=warps, num_stages=1, enable_fp_fusion=True)
+
+
+def warps_for(layout: Layout) -> int:
+    """More warps where the accumulators of a wide head would not fit two warps' registers."""
+    return 2 if layout.columns <= 128 and layout.rows <= 40 else 4 if layout.padded <= 256 else 8
+
+
+@cache
+def pieces(layout: Layout) -> tuple[Group, ...]:
+    """The groups, cut to sizes that Triton allows."""
+    cut = []
+    for group in layout.groups:
+        done = 0
+        while done < group.chunks:
+            chunks = min(1 << ((group.chunks - done).bit_length() - 1), _PIECE_CHUNKS)
+            cut.append(group._replace(column=group.column + done * CHUNK, chunks=chunks, row=group.row + done * group.bits))
+            done += chunks
+    return tuple(cut)
+
+
+@cache
+def _levels(layout: Layout, device: torch.device, dtype: torch.dtype = torch.float16) -> Tensor:
+    return torch.from_numpy(layout.levels).to(device, dtype)
+
+
+@cache
+def _plan(layout: Layout, device: torch.device) -> Tensor:
+    return torch.from_numpy(layout.chunk_plan).to(device)
+
+
+def _strides(tensor: Tensor) -> tuple[int, int, int]:
+    """Of the first three axes, with 0 where an axis has size 1, so that it broadcasts."""
+    sizes, strides = tensor.shape, tensor.stride()
+    return strides[0] * (sizes[0] > 1), strides[1] * (sizes[1] > 1), strides[2] * (sizes[2] > 1)
+
+
+def _strided(tensor: Tensor) -> Strided:
+    tensor = tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+    return Strided(tensor, _strides(tensor))
+
+
+def _splits(pages: Pages, rows: int) -> tuple[Tensor, tuple[int, int, int]]:
+    """The table of splits, and the grid that goes with it."""
+    heads, blocks = pages.means.shape[0] * pages.means.shape[1], cdiv(rows, _ROWS)
+
+    def build() -> Tensor:
+        most = max(cdiv(pages.count * heads * blocks, _PROGRAMS), _FEWEST_PAGES)
+        return torch.tensor(pages.splits(most), dtype=torch.int32).to(pages.means.device, non_blocking=True)
+
+    splits = pages.memo(("splits", blocks), build)
+    return splits, (heads, len(splits), blocks)
+
+
+def _packed(pages: Pages) -> Packed:
+    mean = pages.layout.padded
+    means_strides = (pages.means.shape[2] * mean, *((0, mean) if pages.layout.method == "fitted" else (mean, 0)))
+    levels = _levels(pages.layout, pages.means.device)
+    return Packed(pages.table, levels, pages.means, means_strides, pages.bases, _strides(pages.bases))
+
+
+@cache
+def _shape(key_width: int, value_width: int, pins: int) -> Shape:
+    tiles = [max(next_power_of_2(width), CHUNK) for width in (key_width, value_width)]
+    tokens = 32 if max(tiles) <= 128 else 16
+    return Shape(key_width, value_width, *tiles, pins, next_power_of_2(max(pins, 1)), _ROWS, tokens, PRECISION)  # type: ignore[call-arg]
+
+
+def attend(
+    keys: Tokens, values: Tokens, span: Span, query: Tensor, mask: Tensor | None, scale: float
+) -> Tensor:
+    assert keys.pages and values.pages
+    batch, query_heads, count, key_width = query.shape
+    heads, width, device = values.exact.shape[1], values.exact.shape[3], query.device
+    queries = Queries(*_strided(query), heads, query_heads // heads, count)
+    masking: tuple[Any, ...] = (None, (0, 0, 0))
+    if mask is not None:
+        masking = _strided(mask.view(torch.uint8) if mask.dtype == torch.bool else mask)
+    shape, layouts = _shape(key_width, width, keys.pins.shape[2]), (keys.pages.layout, values.pages.layout)
+    splits, grid = _splits(keys.pages, queries.group * count)
+    partials = query.new_empty(*grid[:2], width + 2, queries.group * count, dtype=torch.float32)
+    out = query.new_empty(batch, query_heads, count, width)
+
+    packed = [pages.memo("packed", lambda pages=pages: _packed(pages)) for pages in (keys.pages, values.pages)]  # type: ignore[misc]
+    inputs = (queries, *packed, keys.pins, splits, *masking)
+    bounds = (keys.pages.first, keys.pages.end, span.offset)
+    constants = (*map(pieces, layouts), shape)
+    warps = max(map(warps_for, layouts))
+    launch(triton_attend.attend_splits, grid, device, *inputs, partials, *bounds, scale, *constants, warps=warps)
+
+    exact = [Exact(tokens.exact, tokens.exact.shape[2]) for tokens in (keys, values)]
+    inputs = (queries, *exact, keys.pins, *masking, partials)
+    extent = (len(splits), keys.start, span.length, span.offset)
+    grid = (grid[0], 1, grid[2])
+    launch(triton_attend.attend_finish, grid, device, *inputs, *_strided(out), *extent, scale, shape, warps=4)
+    return out
+
+
+def _launch_product(kernel: Any, pages: Pages, rows: int, *args: Any) -> None:
+    layout, device = pages.layout, pages.means.device
+    splits, grid = _splits(pages, rows)
+    extent = (pages.first, pages.end - pages.first * PAGE)
+    inputs, constants = (pages.table, _levels(layout, device), splits), (pieces(layout), layout.columns, _ROWS)
+    launch(kernel, grid, device, *inputs, *args, *extent, *constants, warps=warps_for(layout))
+
+
+def score(pages: Pages, coded: Tensor) -> Tensor:
+    batch, heads, segments, rows, _ = coded.shape
+    coded = coded.float().contiguous()
+    out = coded.new_empty(batch, heads, rows, pages.end - pages.first * PAGE)
+    _launch_product(triton_products.score, pages, rows, coded, out, rows, segments)
+    return out
+
+
+def accumulate(pages: Pages, weights: Tensor) -> Tensor:
+    batch, heads, rows, _ = weights.shape
+    largest = weights.abs().amax(-1, keepdim=True).float().clamp_min(1e-30)
+    out = largest.new_empty(batch, heads, len(_splits(pages, rows)[0]), rows, pages.layout.columns)
+    _launch_product(triton_products.accumulate, pages, rows, (weights / largest).contiguous(), out, rows)
+    return out.sum(2) * largest
+
+
+def unpack(layout: Layout, words: Tensor) -> Tensor:
+    count, batch, heads = words.shape[:3]
+    out = words.new_empty(batch, heads, layout.columns, count * PAGE, dtype=torch.float32)
+    args = (words.contiguous(), _levels(layout, words.device), out, pieces(layout), layout.columns, layout.rows)
+    launch(triton_products.unpack, (batch * heads, count), words.device, *args, warps=4)
+    return out.mT
+
+
+def encode(
+    layout: Layout, vectors: Tensor, means: Tensor, encoder: Encoder, words: Tensor, offset: int
+) -> None:
+    batch, heads, tokens, _ = vectors.shape
+    scale_rows = {group.scale_row for group in layout.index_groups}
+    sizes = (layout.width, layout.padded, next_power_of_2(layout.padded), layout.rows, max(layout.bits))
+    form = Format(*sizes, min(scale_rows), len(scale_rows), layout.groups[-1].row, layout.unbiased, PRECISION)
+    dense = (vectors, means, encoder.matrix.contiguous(), encoder.importance[:, :, None])
+    projection = None if encoder.projection is None else _strided(encoder.projection.contiguous())
+    tables = (_plan(layout, words.device), _levels(layout, words.device, torch.float32))
+    args = (*map(_strided, dense), projection, *tables, words, heads, tokens, offset, form)
+    grid = (batch * heads, cdiv(offset + tokens, triton_encode.TOKENS.value))
+    launch(triton_encode.encode, grid, words.device, *args, warps=4 if layout.padded <= 128 else 8)
+
+
+def append(keys: Tokens, values: Tokens, new_keys: Tensor, new_values: Tensor, position: int) -> None:
+    batch, heads, tokens, key_width = new_keys.shape
+    if not 0 < tokens <= PAGE or new_values.shape[1] != heads:
+        return reference.append(keys, values, new_keys, new_values, position)
+    tensors = map(_strided, (new_keys, new_values, keys.exact, values.exact))
+    args = (*tensors, heads, keys.slot(position), values.slot(position), key_width, new_values.shape[3])
+    launch(triton_encode.append, (batch * heads, tokens), new_keys.device, *args, warps=1)

@@ -1,0 +1,1 @@
+"""The adapter to transformers. Nothing else in the library imports it."""

@@ -1,0 +1,141 @@
+"""`TurboQuantCache`."""
+
+import os
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedConfig, StaticCache, cache_utils
+
+from turboquant_hf.hf import report, saving
+from turboquant_hf.hf.layer import PackedHybridLayer, PackedLayer
+from turboquant_hf.hf.model import ModelFacts
+from turboquant_hf.recipe import Recipe, recipe_for_model
+
+_ATTENTION = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+_HYBRID = (cache_utils.LinearAttentionAndFullAttentionLayer, cache_utils.LinearAttentionAndSlidingWindowAttentionLayer)
+
+
+class TurboQuantCache(Cache):
+    """A KV cache that stores tokens in a few bits and attends straight from the packed data.
+
+    Args:
+        config: The model's config.
+        recipe: A preset's name, a YAML file's path or a `Recipe`. By default, the model's own
+            file if one is shipped, and else the `default` preset.
+        max_cache_len: Preallocate for this many tokens, and make decode steps compilable.
+        offloading: Keep layers on the CPU between their uses, as transformers' caches can.
+    """
+
+    def __new__(cls, config: PreTrainedConfig | None = None, *args: Any, **kwargs: Any) -> Any:
+        is_seq2seq = cls is TurboQuantCache and getattr(config, "is_encoder_decoder", False)
+        return super().__new__(_EncoderDecoderCache if is_seq2seq else cls)
+
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        recipe: "str | os.PathLike[str] | Recipe | None" = None,
+        *,
+        max_cache_len: int | None = None,
+        offloading: bool = False,
+    ) -> None:
+        if not isinstance(config, PreTrainedConfig):
+            raise TypeError(f"expected the model's config (model.config), not a {type(config).__name__}")
+        if max_cache_len is not None and (type(max_cache_len) is not int or max_cache_len < 1):
+            raise ValueError(f"max_cache_len must be a positive whole number, not {max_cache_len!r}")
+        self.model = ModelFacts(config)
+        self.recipe = recipe_for_model(self.model.fields) if recipe is None else Recipe.load(recipe)
+        self._max_cache_len = max_cache_len
+
+        # transformers decides what each layer is, and we replace the kinds that we can pack.
+        layers = DynamicCache(config=config).layers
+        others = StaticCache(config, max_cache_len).layers if max_cache_len else layers
+        self.recipe.check_layers(self.model.fields.get("num_hidden_layers", len(layers)))
+        for index, layer in enumerate(layers):
+            window = getattr(layer, "sliding_window", None)
+            args = (self.recipe.for_layer(index), window, max_cache_len, self.model.fields.get("kv_lora_rank"))
+            if type(layer) in _ATTENTION:
+                layers[index] = PackedLayer(*args)
+            elif type(layer) in _HYBRID:
+                layers[index] = PackedHybridLayer(layer.number_of_states, *args)
+            else:
+                layers[index] = others[index]
+        if not any(isinstance(layer, PackedLayer) for layer in layers):
+            kinds = ", ".join(sorted({type(layer).__name__ for layer in layers})) or "none"
+            raise ValueError(f"a {config.model_type} model has no attention layer to pack (its cache layers: {kinds})")
+        # Without a GPU everything is on the CPU already.
+        Cache.__init__(self, layers, offloading=offloading and torch.cuda.is_available(), offload_only_non_sliding=False)
+
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            if not self._max_cache_len:
+                # A cache that grows has no fixed shape to compile.
+                return torch.compiler.disable(self._update)(key_states, value_states, layer_idx, False)
+        elif layer_idx >= len(self.layers):
+            self.reset()  # This can only be the first forward pass, so the cache was empty before it.
+            raise ValueError(self.model.mismatch(f"it has {len(self.layers)} cache layers, and the model uses layer {layer_idx}"))
+        elif isinstance(self.layers[layer_idx], PackedLayer) and not self.layers[layer_idx].is_initialized:
+            self.model.check(key_states)
+        return self._update(key_states, value_states, layer_idx, self.model.shows_queries)
+
+    def _update(self, keys: Tensor, values: Tensor, index: int, lazy: bool) -> Any:
+        if self.offloading and keys.is_cuda:
+            # Memory that a prefetch reuses may still be in use by the previous layer's kernels.
+            self.prefetch_stream.wait_stream(torch.cuda.default_stream(keys.device))
+            return Cache.update(self, keys, values, index, lazy=lazy)
+        return self.layers[index].update(keys, values, lazy=lazy)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Remove the last `-tokens_to_remove` tokens, packed or not."""
+        for layer in self.layers:
+            if isinstance(layer, PackedLayer):
+                layer.length_after_crop(tokens_to_remove)  # refuse before any layer has changed
+        Cache.crop(self, tokens_to_remove)
+
+    def layer_reports(self) -> list[report.LayerReport]:
+        """The rows of `report()`, as data."""
+        return report.layer_reports(self.layers)
+
+    @property
+    def nbytes(self) -> int:
+        """Every byte held: codes, scales, means, bases, exact tokens, slack and scratch."""
+        return sum(row.nbytes for row in self.layer_reports())
+
+    def report(self) -> str:
+        """A table: each layer's tokens packed and exact, its bytes, and the path its attention last took."""
+        return report.render(self.recipe.name, self.layer_reports())
+
+    def save(self, path: "str | os.PathLike[str]") -> None:
+        """Write one safetensors file. Whatever was at `path` stays until the new file is whole."""
+        saving.save(path, self.layers, self.model, self.recipe, self._max_cache_len)
+
+    @classmethod
+    def load(
+        cls,
+        path: "str | os.PathLike[str]",
+        config: PreTrainedConfig,
+        *,
+        device: "torch.device | str" = "cpu",
+        offloading: bool = False,
+    ) -> Self:
+        """Read what `save` wrote. Attention layers follow the model from `device` at their first use."""
+        with saving.opened(path, ModelFacts(config), torch.device(device)) as saved:
+            cache = cls(config, saved.recipe, max_cache_len=saved.max_cache_len, offloading=offloading)
+            saved.restore(cache.layers)
+        return cache
+
+
+class _EncoderDecoderCache(TurboQuantCache, EncoderDecoderCache):
+    """What an encoder-decoder model gets: packed self-attention, and exact cross-attention."""
+
+    def __init__(self, config: PreTrainedConfig, *args: Any, **kwargs: Any) -> None:
+        TurboQuantCache.__init__(self, config, *args, **kwargs)
+        decoder = object.__new__(TurboQuantCache)
+        decoder.__dict__.update(self.__dict__)
+        EncoderDecoderCache.__init__(self, decoder, DynamicCache(config=config))
+
+    def check_dynamic_cache(self, method: str) -> None:
+        """Both halves can repeat and select rows."""
+
+    def layer_reports(self) -> list[report.LayerReport]:
+        return report.layer_reports([*self.layers, *self.cross_attention_cache.layers])

@@ -1,0 +1,209 @@
+"""A `Store` behind transformers' interface for one cache layer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin, LinearAttentionAndFullAttentionLayer, LinearAttentionLayer
+
+from turboquant_hf import attention
+from turboquant_hf.hf import compiled
+from turboquant_hf.hf.lazy import KEYS, VALUES, LazyTensor
+from turboquant_hf.hf.step import EagerStep
+from turboquant_hf.pages import Span
+from turboquant_hf.recipe import Recipe
+from turboquant_hf.store import Store, bookkeeping
+
+
+class PackedLayer(CacheLayerMixin):
+    is_croppable = True
+    # Shapes and dtypes come from the first real tokens; keys and values may differ in both.
+    supports_early_init = False
+
+    def __init__(self, recipe: Recipe, sliding_window: int | None, max_cache_len: int | None, latent_width: int | None) -> None:
+        self.recipe, self.max_cache_len, self.latent_width = recipe, max_cache_len, latent_width
+        self.is_sliding, self.sliding_window = sliding_window is not None, sliding_window
+        self.is_compileable = max_cache_len is not None
+        self.record_past = False
+        self.home: torch.device | None = None  # where offloaded tensors return to
+        self.offloads = False
+        with bookkeeping(torch.device("cpu")):
+            self.handle, self.counter = compiled.register(self), torch.tensor(0)
+        PackedLayer.reset(self)
+
+    def reset(self) -> None:
+        reserve = 0 if self.is_sliding else self.max_cache_len or 0
+        self.store = Store(self.recipe, self.sliding_window, reserve)
+        self.path = "exact"
+        self.unsettled: object | None = None  # set from an append until the packing that follows it
+        self.compiled_step: EagerStep | None = None
+        self.counter.zero_()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.settle()
+        return {**self.__dict__, "compiled_step": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, handle=compiled.register(self))
+        # A copy made in inference mode must still be writable outside it.
+        self.store.map_tensors(lambda x, _: x.clone() if x.is_inference() else x)
+
+    @property
+    def is_initialized(self) -> bool:
+        return bool(self.store.sides)
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        pass
+
+    def append(self, keys: Tensor, values: Tensor) -> EagerStep:
+        store = self.store
+        if self.max_cache_len and store.length + keys.shape[2] > self.max_cache_len:
+            raise ValueError(
+                f"{keys.shape[2]} more tokens after {store.length} would pass max_cache_len={self.max_cache_len}; "
+                "raise it, or leave it out for a cache that grows"
+            )
+        self.settle()
+        if keys.device != self.home or self.offloads:
+            self.home = keys.device
+            self.prefetch()
+        if not store.sides:
+            store.latent = keys.shape[1] == 1 and keys.shape[3] == self.latent_width
+        store.append(keys, values)
+        return EagerStep(self, keys, values)
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, lazy: bool = True, **kwargs: Any) -> Any:
+        """With `lazy` false, the tensors returned are real, and the model's queries go unseen."""
+        step: Any
+        size = self.max_cache_len or self.get_mask_sizes(key_states.shape[2])[0]
+        kind: Any = LazyTensor
+        if self.max_cache_len and self.counter.device != key_states.device:
+            self.counter = self.counter.to(key_states.device)
+        if torch.compiler.is_compiling():
+            compiled.append(self.handle, self.counter, key_states, value_states)
+            kind, step = compiled.TracedTensor, compiled.TracedStep(self.handle, self.counter, value_states.shape[3])
+        else:
+            step = self.append(key_states, value_states)
+            self._count()
+        pair = []
+        for side, states in enumerate((key_states, value_states)):
+            shape = (states.shape[0], states.shape[1], size, states.shape[3])
+            if lazy:
+                pair.append(kind(step, side, shape, shape, False, states.dtype, states.device))
+            else:
+                pair.append(step.dense(side, shape, states.dtype))
+        return tuple(pair)
+
+    def _count(self) -> None:
+        """Compiled code reads the length from a tensor."""
+        if self.max_cache_len:
+            with torch.inference_mode(self.counter.is_inference()):
+                self.counter.fill_(self.store.length)
+
+    def settle(self, query: Tensor | None = None, visible: Callable[[], Tensor] | None = None) -> None:
+        """Finish the last append: pack, evict and offload. Whatever needs a settled layer calls this."""
+        if self.unsettled is None:
+            return
+        self.unsettled, before = None, self.store.sides
+        self.store.settle(query, visible)
+        if self.is_sliding and not self.record_past:
+            self.store.evict()
+        if self.compiled_step and self.store.sides is not before:
+            # The graph may still attend through this step, but it must not keep a prompt dense.
+            self.compiled_step.sides = self.store.sides if not self.is_sliding else before
+        if self.offloads:
+            self.offload()
+
+    def offload(self) -> None:
+        """transformers asks for this before attention, so it waits for the packing that comes after."""
+        self.offloads = True
+        if self.unsettled is None:
+            self.store.map_tensors(lambda x, _: x.cpu())
+
+    def prefetch(self) -> None:
+        if self.store.sides and self.home and self.store.sides[KEYS].exact.device != self.home:
+            self.store.map_tensors(lambda x, _: x.to(self.home, non_blocking=self.home.type == "cuda"))  # type: ignore[union-attr]
+
+    def get_seq_length(self) -> Any:
+        return self.counter if self.max_cache_len and torch.compiler.is_compiling() else self.store.length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        if self.max_cache_len:
+            return self.max_cache_len, 0
+        offset = self.store.visible_from(self.store.length)
+        return self.store.length - offset + query_length, offset
+
+    def get_max_length(self) -> int:
+        return self.max_cache_len or self.sliding_window or -1
+
+    def _dense(self, side: int) -> Tensor | None:
+        store = self.store
+        span = Span(store.visible_from(store.length), store.length)
+        return attention.dequantize(store.sides[side], span) if store.sides else None
+
+    @property
+    def keys(self) -> Tensor | None:
+        """A dequantized copy."""
+        return self._dense(KEYS)
+
+    @property
+    def values(self) -> Tensor | None:
+        """A dequantized copy."""
+        return self._dense(VALUES)
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        self.record_past = True
+
+    def length_after_crop(self, tokens_to_remove: int) -> int:
+        """A negative number is tokens to remove. A positive one is a length to keep, as in transformers 5.17."""
+        count, length = int(tokens_to_remove), self.store.length
+        length = min(count, length) if count > 0 else max(length + count, 0)
+        if self.store.sides:
+            self.store.check_crop(length)
+        return length
+
+    def crop(self, tokens_to_remove: int) -> None:
+        self.settle()
+        if not (length := self.length_after_crop(tokens_to_remove)):
+            return PackedLayer.reset(self)
+        if length < self.store.length:
+            self.store.crop(length)
+            self._count()
+        self.store.evict()
+
+    def batch_select_indices(self, indices: Any) -> None:
+        self.settle()
+        if self.store.sides:
+            exact = self.store.sides[KEYS].exact
+            index = indices.to(exact.device) if isinstance(indices, Tensor) else indices
+            self.store.select(torch.arange(len(exact), device=exact.device)[index])
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.store.sides:
+            self.batch_select_indices(torch.arange(len(self.store.sides[KEYS].exact)).repeat_interleave(repeats))
+
+
+class PackedHybridLayer(PackedLayer, LinearAttentionAndFullAttentionLayer):
+    """Attention and a recurrent state in one layer. The state is transformers' own, untouched."""
+
+    def __init__(self, states: int, *args: Any) -> None:
+        LinearAttentionLayer.__init__(self, number_of_states=states)
+        PackedLayer.__init__(self, *args)
+
+    lazy_initialization = LinearAttentionLayer.lazy_initialization
+    activate_past_recording = LinearAttentionLayer.activate_past_recording
+
+    def reset(self) -> None:
+        LinearAttentionLayer.reset(self)
+        PackedLayer.reset(self)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        LinearAttentionLayer.crop(self, tokens_to_remove)
+        PackedLayer.crop(self, tokens_to_remove)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        LinearAttentionLayer.reorder_cache(self, beam_idx)
+        PackedLayer.reorder_cache(self, beam_idx)

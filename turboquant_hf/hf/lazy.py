@@ -1,0 +1,190 @@
+"""What `update()` returns: keys and values that hold no data, and catch the attention call.
+
+They follow the few views that attention code takes (`repeat_kv`, a transpose), and hand SDPA and
+`matmul` to their `Step`. Any other operation gets real, dequantized tensors.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._pytree import tree_map
+
+KEYS, VALUES = 0, 1
+_ALL = slice(None)
+_PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+
+
+class Step(Protocol):
+    """One layer's tokens as of one `update()`. `size` is the token count that the model was told."""
+
+    def filled(self, size: int) -> bool:
+        """Whether the first `size` tokens are all that there are."""
+
+    def attend(self, query: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor: ...
+
+    def product(self, left: Tensor, side: int, size: int) -> Tensor:
+        """`left @ keys.mT` or `left @ values`."""
+
+    def dense(self, side: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """[batch, KV heads, size, width]."""
+
+
+class StandIn:
+    """One side of a step, seen as [batch, heads * repeats, size, width] or a view on the way to it."""
+
+    step: Step
+    side: int
+    stored: tuple[int, ...]  # [batch, KV heads, size, width]
+    transposed: bool
+    shape: Any
+    dtype: Any
+    device: Any
+
+    def _view(self, shape: tuple[int, ...], transposed: bool = False) -> Any:
+        stored = self.stored if transposed else (*self.stored[:2], *shape[-2:])
+        return type(self)(self.step, self.side, stored, shape, transposed, self.dtype, self.device)  # type: ignore[call-arg]
+
+    def materialize(self) -> Tensor:
+        dense = self.step.dense(self.side, self.stored, self.dtype)
+        repeats = self.shape[2] if len(self.shape) == 5 else self.shape[1] // self.stored[1]
+        dense = dense[:, :, None].expand(-1, -1, repeats, -1, -1)
+        dense = dense if len(self.shape) == 5 else dense.flatten(1, 2)
+        return dense.transpose(-1, -2) if self.transposed else dense
+
+    @property
+    def _is_plain(self) -> bool:
+        return len(self.shape) == 4 and not self.transposed
+
+    def __getitem__(self, index: Any) -> Any:
+        if self._is_plain and isinstance(index, tuple) and all(i is None or isinstance(i, slice) for i in index):
+            if index == (_ALL, _ALL, None, _ALL, _ALL) and self.shape[1] == self.stored[1]:
+                return self._view((*self.stored[:2], 1, *self.stored[2:]))
+            if len(index) == 4 and index[2] is not None and index == (_ALL, _ALL, slice(index[2].stop), _ALL):
+                size = index[2].stop
+                if isinstance(size, int) and size <= self.stored[2] and self.step.filled(size):
+                    return self._view((*self.shape[:2], size, self.shape[3]))
+        return self.materialize()[index]
+
+    def expand(self, *sizes: Any) -> Any:
+        if len(sizes) == len(self.shape) == 5 and self.shape[2] == 1 <= sizes[2] and sizes[:2] + sizes[3:] == self.stored:
+            return self._view(sizes)
+        return self.materialize().expand(*sizes)
+
+    def reshape(self, *sizes: Any) -> Any:
+        if len(self.shape) == 5 and sizes == (self.shape[0], self.shape[1] * self.shape[2], *self.shape[3:]):
+            return self._view(sizes)
+        return self.materialize().reshape(*sizes)
+
+    def transpose(self, dim0: int, dim1: int) -> Any:
+        if self._is_plain and {dim0 % 4, dim1 % 4} == {2, 3}:
+            return self._view((*self.shape[:2], self.shape[3], self.shape[2]), transposed=True)
+        return self.materialize().transpose(dim0, dim1)
+
+    def contiguous(self, *args: Any, **kwargs: Any) -> Any:
+        return self
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and not isinstance(args[0], Tensor) and args[0] in (self.device, self.dtype):
+            return self
+        return self.materialize().to(*args, **kwargs)
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is scaled_dot_product_attention:
+            if (result := _attention(*args, **kwargs)) is not None:
+                return result
+        elif func in _PRODUCTS and not kwargs and _is_attention_product(*args):
+            return args[1].step.product(args[0], args[1].side, args[1].stored[2])
+        return _on_dense(func, args, kwargs)
+
+
+def _on_dense(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    args, kwargs = tree_map(lambda x: x.materialize() if isinstance(x, StandIn) else x, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _matches(left: Any, right: StandIn) -> bool:
+    return not isinstance(left, StandIn) and left.dim() == len(right.shape) == 4 and left.shape[0] == right.shape[0]
+
+
+def _is_attention_product(left: Any, right: Any) -> bool:
+    if not isinstance(right, StandIn) or right.transposed != (right.side == KEYS) or not _matches(left, right):
+        return False
+    return left.shape[3] == right.shape[2] and right.shape[1] in (1, left.shape[1])
+
+
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    """SDPA by way of the step, or None if this is not plain attention over one step's keys and values."""
+    if not (isinstance(key, StandIn) and isinstance(value, StandIn)) or key.step is not value.step or dropout_p:
+        return None
+    if (key.side, value.side) != (KEYS, VALUES) or not (key._is_plain and value._is_plain and _matches(query, key)):
+        return None
+    if key.shape[:3] != value.shape[:3] or key.stored[1] != value.stored[1] or query.shape[3] != key.shape[3]:
+        return None
+    if query.shape[1] % key.shape[1] or not (enable_gqa or key.shape[1] in (1, query.shape[1])):
+        return None
+    if attn_mask is not None:
+        if is_causal or attn_mask.shape[-1] != key.shape[2]:
+            return None
+        if attn_mask.dim() < 4:
+            attn_mask = attn_mask[(None,) * (4 - attn_mask.dim())]
+        if any(size not in (1, full) for size, full in zip(attn_mask.shape[:3], query.shape, strict=False)):
+            return None
+    return key.step.attend(query, attn_mask, query.shape[3] ** -0.5 if scale is None else scale, is_causal)
+
+
+class LazyTensor(StandIn, Tensor):  # type: ignore[misc]
+    """A stand-in that is a real `Tensor` subclass, so that every operation on it works."""
+
+    # Plain attributes, since reading Tensor's own would go through __torch_function__.
+    shape = dtype = device = None
+
+    def __new__(
+        cls, step: Step, side: int, stored: Any, shape: Any, transposed: bool, dtype: torch.dtype, device: torch.device
+    ) -> "LazyTensor":
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self.__dict__.update(
+            step=step, side=side, stored=stored, shape=torch.Size(shape), transposed=transposed, dtype=dtype, device=device
+        )
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return len(self.shape)
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        if writes and isinstance(args[0], cls):
+            raise RuntimeError(f"{name} would change cached keys or values in place, which packed tokens cannot follow")
+        if name == "__get__" and func.__self__.__name__ not in ("T", "mT", "H", "mH", "data", "real"):  # type: ignore[attr-defined]
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args)
+        return super().__torch_function__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _on_dense(func, args, kwargs or {})

@@ -1,0 +1,71 @@
+"""What the cache needs to know about a model, read from its config alone."""
+
+import json
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+# What makes one model's cache meaningless to another.
+_IDENTITY = (
+    "model_type",
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "vocab_size",
+    "sliding_window",
+)
+
+
+def _numbers(value: Any, name: str = "") -> list[tuple[str, int]]:
+    """Every positive whole number in a config, however nested, with the name of its field."""
+    if isinstance(value, dict):
+        return [entry for key, item in value.items() for entry in _numbers(item, str(key))]
+    if isinstance(value, list | tuple):
+        return [entry for item in value for entry in _numbers(item, name)]
+    return [(name, value)] if type(value) is int and value > 0 else []
+
+
+class ModelFacts:
+    def __init__(self, config: PreTrainedConfig) -> None:
+        self.config = config if config.is_encoder_decoder else config.get_text_config(decoder=True)
+        text = config.get_text_config(decoder=True)
+        self.fields: dict[str, Any] = text.to_dict()
+        self.fields |= {alias: self.fields[name] for alias, name in text.attribute_map.items() if name in self.fields}
+        # A hub model has a name that means the same everywhere; a folder's name does not.
+        self.hub_name = config.name_or_path if getattr(config, "_commit_hash", None) else None
+
+    @property
+    def shows_queries(self) -> bool:
+        """Whether attention goes through operations that a stand-in can catch."""
+        return self.config._attn_implementation in ("sdpa", "eager", None)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        identity = {name: self.fields.get(name) for name in _IDENTITY}
+        identity["rope_theta"] = (self.fields.get("rope_parameters") or {}).get("rope_theta")
+        return json.loads(json.dumps({**identity, "hub_name": self.hub_name}))
+
+    def mismatch(self, detail: str) -> str:
+        return f"the {self.fields['model_type']} config given to the cache is not this model's: {detail}"
+
+    def check(self, keys: Tensor) -> None:
+        """Refuse keys that no reading of the config explains.
+
+        Families name these sizes in many ways, and tensor parallelism divides the heads, so this
+        takes any field that could be meant.
+        """
+        if keys.dim() != 4:
+            raise ValueError(f"keys must be [batch, heads, tokens, width], and this model's are {list(keys.shape)}")
+        numbers = _numbers(self.fields)
+        counts = {value for name, value in numbers if name.endswith(("head", "heads"))}
+        widths = {value for name, value in numbers if "dim" in name or name in ("d_kv", "kv_lora_rank", "kv_channels")}
+        widths |= {value // count for name, value in numbers if name.endswith("hidden_size") for count in counts}
+        widths.add(self.fields.get("qk_nope_head_dim", 0) + self.fields.get("qk_rope_head_dim", 0))
+        if counts and not any(count % keys.shape[1] == 0 for count in counts):
+            raise ValueError(self.mismatch(f"it has no head count that gives the model's {keys.shape[1]} KV heads"))
+        if counts and keys.shape[3] not in widths:
+            raise ValueError(self.mismatch(f"it has no head width of {keys.shape[3]}, which the model's keys have"))

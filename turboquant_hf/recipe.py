@@ -1,0 +1,176 @@
+"""Recipes: how many bits go where. They come from presets, YAML files or code."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from huggingface_hub.dataclasses import type_validator
+
+from turboquant_hf.codebooks import MAX_BITS
+from turboquant_hf.layout import Layout, Method, spread_bits
+
+CONFIGS = Path(__file__).parent / "configs"
+
+Bits = int | list[int] | Literal["exact"]
+_BITS = f"a whole number from 1 to {MAX_BITS}, a list of such numbers from widest to narrowest, or 'exact'"
+_ALLOWED = {
+    "key_bits": _BITS,
+    "value_bits": _BITS,
+    "key_signs": "'error', 'qjl' or 'none'",
+    "method": "'fitted', 'published' or 'polar'",
+    "window": "a whole number from 0 to 65536",
+    "pinned": "a whole number from 0 to 64",
+    "seed": "a whole number from 0 to 4294967295",
+    "layers": "a mapping from layer numbers to settings",
+}
+_RANGES = {"window": 2**16, "pinned": 64, "seed": 2**32 - 1}
+_PER_LAYER = [key for key in _ALLOWED if key != "layers"]
+
+
+class RecipeError(ValueError):
+    """A recipe that cannot be found, read or applied."""
+
+
+@contextmanager
+def _blame(place: str) -> Iterator[None]:
+    try:
+        yield
+    except RecipeError as error:
+        raise RecipeError(f"{place}: {error}") from None
+
+
+def _check_keys(settings: Any, allowed: list[str]) -> None:
+    if not isinstance(settings, dict):
+        raise RecipeError(f"expected `key: value` lines, not {settings!r}")
+    if unknown := [key for key in settings if key not in allowed]:
+        raise RecipeError(f"unknown key {unknown[0]!r}; the keys are {', '.join(allowed)}")
+
+
+def _shares(bits: Bits) -> list[int]:
+    return [] if bits == "exact" else [bits] if isinstance(bits, int) else bits
+
+
+def _in_range(key: str, value: Any) -> bool:
+    if key.endswith("_bits") and value != "exact":
+        shares = _shares(value)
+        in_range = all(type(bits) is int and 1 <= bits <= MAX_BITS for bits in shares)
+        return bool(shares) and in_range and shares == sorted(shares, reverse=True)
+    return key not in _RANGES or (type(value) is int and 0 <= value <= _RANGES[key])
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The settings of a cache. docs/recipes.md explains each; the defaults are the `default` preset."""
+
+    key_bits: Bits = 3
+    value_bits: Bits = 3
+    key_signs: Literal["error", "qjl", "none"] = "error"
+    method: Literal["fitted", "published", "polar"] = "fitted"
+    window: int = 56
+    pinned: int = 16
+    seed: int = 0
+    layers: dict[int, dict[str, Any]] = field(default_factory=dict)
+    name: str = field(default="custom", compare=False)
+
+    def __post_init__(self) -> None:
+        for setting in fields(self)[:-1]:
+            value = getattr(self, setting.name)
+            try:
+                type_validator(setting.name, value, setting.type)
+                valid = _in_range(setting.name, value)
+            except TypeError:
+                valid = False
+            if not valid:
+                raise RecipeError(f"{setting.name} must be {_ALLOWED[setting.name]}, not {value!r}")
+        uneven = max(len(_shares(self.key_bits)), len(_shares(self.value_bits))) > 1
+        if self.method == "polar" and (uneven or self.key_signs == "qjl"):
+            raise RecipeError("method 'polar' takes one width a side, and key_signs 'error' or 'none'")
+        for index, overrides in self.layers.items():
+            with _blame(f"layers: {index}"):
+                _check_keys(overrides, _PER_LAYER)
+                self.for_layer(index)
+
+    @classmethod
+    def load(cls, source: "str | os.PathLike[str] | Recipe") -> "Recipe":
+        """From a preset's name or a YAML file's path. A `Recipe` is returned as it is."""
+        if isinstance(source, Recipe):
+            return source
+        if not isinstance(source, str | os.PathLike):
+            raise RecipeError(f"a recipe is a preset's name, a file's path or a Recipe, not {source!r}")
+        return _load(os.fspath(source), Path(), ())
+
+    def settings(self) -> dict[str, Any]:
+        """What `Recipe(**settings)` takes, as plain data."""
+        return {key: value for key, value in asdict(self).items() if key != "name"}
+
+    def for_layer(self, index: int) -> "Recipe":
+        return replace(self, **self.layers.get(index, {}), layers={}) if self.layers else self
+
+    def check_layers(self, count: int) -> None:
+        if missing := [index for index in self.layers if not 0 <= index < count]:
+            raise RecipeError(f"{self.name}: layers: the model has layers 0 to {count - 1}, and no layer {missing[0]}")
+
+    def key_layout(self, width: int, extra_bits: int = 0) -> Layout | None:
+        """None for keys that stay exact. An index and its error sign are one code, of at most 8 bits."""
+        if self.key_bits == "exact":
+            return None
+        if self.method == "polar":
+            return Layout(width, spread_bits(_shares(self.key_bits), width), "polar", self.key_signs == "error")
+        extra_bits = (self.key_signs == "error") + extra_bits * (self.method == "fitted")
+        shares = [min(bits + extra_bits, MAX_BITS) for bits in _shares(self.key_bits)]
+        return Layout(width, spread_bits(shares, width), self.method, self.key_signs == "qjl")
+
+    def value_layout(self, width: int) -> Layout | None:
+        method: Method = "centred" if self.method == "fitted" else self.method
+        return None if self.value_bits == "exact" else Layout(width, spread_bits(_shares(self.value_bits), width), method)
+
+
+def presets() -> list[str]:
+    return sorted(path.stem for path in CONFIGS.glob("*.yaml"))
+
+
+def _read(path: Path) -> Any:
+    try:
+        # Given bytes, PyYAML deals with byte-order marks and line endings itself.
+        return yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise RecipeError(f"cannot be read as YAML: {' '.join(str(error).split())}") from None
+
+
+def _load(source: str, folder: Path, children: tuple[Path, ...]) -> Recipe:
+    shipped = {path.stem: path for path in CONFIGS.glob("**/*.yaml")}
+    path = shipped.get(source.lower()) or folder / Path(source).expanduser()
+    if not path.is_file():
+        raise RecipeError(f"unknown recipe {source!r}: no such file, and the presets are {', '.join(presets())}")
+    if path.resolve() in children:
+        raise RecipeError(f"a cycle returns to {path}; a chain must end in a preset or a file that extends nothing")
+    with _blame(str(path)):
+        settings = _read(path)
+        _check_keys(settings, ["extends", "match", *_ALLOWED])
+        settings.pop("match", None)
+        base = Recipe()
+        if "extends" in settings:
+            with _blame("extends"):
+                base = _load(str(settings.pop("extends")), path.parent, (*children, path.resolve()))
+        name = path.stem if path in shipped.values() else str(path)
+        own = replace(base, **{"layers": {}, **settings}, name=name)
+        indices = sorted(base.layers.keys() | own.layers.keys())
+        return replace(own, layers={i: base.layers.get(i, {}) | own.layers.get(i, {}) for i in indices})
+
+
+@cache
+def _model_files() -> list[tuple[dict[str, Any], str]]:
+    """Each shipped model file's `match` and name, the most specific first."""
+    found = [(_read(path)["match"], path.stem) for path in sorted((CONFIGS / "models").glob("*.yaml"))]
+    return sorted(found, key=lambda entry: -len(entry[0]))
+
+
+def recipe_for_model(config: Mapping[str, Any]) -> Recipe:
+    """The shipped file whose `match` fields all equal the config's, or else `default`."""
+    names = (name for match, name in _model_files() if all(config.get(key) == match[key] for key in match))
+    return Recipe.load(next(names, "default"))
