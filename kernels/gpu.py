@@ -19,6 +19,8 @@ quantize = reference.quantize
 
 # Three tensor-core passes give float32's accuracy. AMD has no such mode.
 PRECISION = "ieee" if torch.version.hip else "tf32x3"
+# Pages are found through a table, which the software pipeliner cannot follow.
+OPTIONS = {"num_stages": 1, "enable_fp_fusion": True}
 # With two warps on four chunks, each thread loads 16 bytes at a time.
 _PIECE_CHUNKS = 4
 # A tensor-core tile's N, and the query group of most models.
@@ -32,8 +34,7 @@ _FEWEST_PAGES = 4
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, warps: int) -> None:
     """Every launch goes through here, onto the tensors' device and not the current one."""
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        # Pages are found through a table, which the software pipeliner cannot follow.
-        kernel[grid](*args, num_warps=warps, num_stages=1, enable_fp_fusion=True)
+        kernel[grid](*args, num_warps=warps, **OPTIONS)
 
 
 def warps_for(layout: Layout) -> int:
@@ -95,10 +96,10 @@ def _packed(pages: Pages) -> Packed:
 
 
 @cache
-def _shape(key_width: int, value_width: int, pins: int) -> Shape:
+def _shape(key_width: int, value_width: int, pins: int, precision: str) -> Shape:
     tiles = [max(next_power_of_2(width), CHUNK) for width in (key_width, value_width)]
     tokens = 32 if max(tiles) <= 128 else 16
-    return Shape(key_width, value_width, *tiles, pins, next_power_of_2(max(pins, 1)), _ROWS, tokens, PRECISION)  # type: ignore[call-arg]
+    return Shape(key_width, value_width, *tiles, pins, next_power_of_2(max(pins, 1)), _ROWS, tokens, precision)  # type: ignore[call-arg]
 
 
 def attend(
@@ -111,7 +112,7 @@ def attend(
     masking: tuple[Any, ...] = (None, (0, 0, 0))
     if mask is not None:
         masking = _strided(mask.view(torch.uint8) if mask.dtype == torch.bool else mask)
-    shape, layouts = _shape(key_width, width, keys.pins.shape[2]), (keys.pages.layout, values.pages.layout)
+    shape, layouts = _shape(key_width, width, keys.pins.shape[2], PRECISION), (keys.pages.layout, values.pages.layout)
     splits, grid = _splits(keys.pages, queries.group * count)
     partials = query.new_empty(*grid[:2], width + 2, queries.group * count, dtype=torch.float32)
     out = query.new_empty(batch, query_heads, count, width)

@@ -59,14 +59,14 @@ class Shape(NamedTuple):
 
 
 @triton.jit
-def _row_offsets(queries: tuple, strides: tuple, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
+def _row_offsets(queries: tl.tuple, strides: tl.tuple, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """Where a head's rows start in a tensor of [batch, query heads, queries, ...]."""
     query_head = head % queries.heads * queries.group + rows // queries.count
     return head // queries.heads * strides[0] + query_head * strides[1] + rows % queries.count * strides[2]
 
 
 @triton.jit
-def _my_rows(queries: tuple, ROWS: tl.constexpr) -> tl.tensor:
+def _my_rows(queries: tl.tuple, ROWS: tl.constexpr) -> tl.tensor:
     """This program's query rows. Spare ones repeat the last, so nothing that uses them needs a mask."""
     rows = tl.program_id(2) * ROWS + tl.arange(0, ROWS)
     return tl.minimum(rows, queries.group * queries.count - 1).to(tl.int64)
@@ -78,7 +78,7 @@ def _load_queries(starts: tl.tensor, channels: tl.tensor, WIDTH: tl.constexpr) -
 
 
 @triton.jit
-def _basis(side: tuple, queries: tuple, head: tl.tensor, segment: tl.tensor) -> tl.tensor:
+def _basis(side: tl.tuple, queries: tl.tuple, head: tl.tensor, segment: tl.tensor) -> tl.tensor:
     strides = side.bases_strides
     return side.bases + head // queries.heads * strides[0] + head % queries.heads * strides[1] + segment * strides[2]
 
@@ -98,7 +98,7 @@ def _masked(
 
 
 @triton.jit
-def _softmax_step(scores: tl.tensor, peak: tl.tensor) -> tuple:
+def _softmax_step(scores: tl.tensor, peak: tl.tensor) -> tl.tuple:
     """The weights, the decay of earlier sums and the new peak. A peak is never -inf, so neither is NaN."""
     new_peak = tl.maximum(peak, tl.max(scores, 0))
     return tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak), new_peak
@@ -112,7 +112,7 @@ def attend_splits(
     pins: tl.tensor,  # [batch, heads, pins] int32
     splits: tl.tensor,  # [splits, 3] int32
     mask: tl.tensor,  # [batch, query heads, queries, span] uint8 or float, or None
-    mask_strides: tuple,
+    mask_strides: tl.tuple,
     partials: tl.tensor,  # out: [batch * heads, splits, value width + 2, rows] float32
     first: tl.int32,
     end: tl.int32,
@@ -157,7 +157,7 @@ def attend_splits(
         value_page = codes.page_at(values.table, page - first, head, VALUES)
         key_words, value_words = codes.load_words(key_page, KEYS), codes.load_words(value_page, VALUES)
         mean = tl.load(means + (page - first) * keys.means_strides[2], channels < KEY_PADDED, other=0.0)
-        positions, used = page * PAGE + tl.arange(0, PAGE), end - page * PAGE
+        positions, used = tl.arange(0, PAGE) + page * PAGE, end - page * PAGE
 
         scores = codes.score_page(key_page, key_words, keys.levels, used, coded, KEYS)
         scores = scores * query_unit[None, :] + tl.sum(plain * mean.to(tl.float32)[:, None], 0)[None, :]
@@ -177,7 +177,7 @@ def attend_splits(
         result = tl.load(means + step).to(tl.float32)[:, None] * total[None, :]
         for i in tl.static_range(len(VALUES)):
             back = tl.load(basis + codes.columns_of(VALUES[i])[None, :] * VALUE_PADDED + step[:, None])
-            rotated = sums[i] * (VALUES[i].gain * unit)
+            rotated = sums[i] * (unit * VALUES[i].gain)
             result = tl.dot(back.to(tl.float32), rotated, result, input_precision=SHAPE.precision)
         tl.store(out[None, :] + step[:, None] * row_count, result, step[:, None] < SHAPE.value_width)
     tl.store(out + SHAPE.value_width * row_count, peak)
@@ -186,7 +186,7 @@ def attend_splits(
 
 @triton.jit
 def _load_exact(
-    side: tuple, head: tl.tensor, slots: tl.tensor, visible: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
+    side: tl.tuple, head: tl.tensor, slots: tl.tensor, visible: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
     channels = tl.arange(0, TILE)[None, :]
     pointers = side.data + (head * side.slots + slots[:, None]) * WIDTH + channels
@@ -200,10 +200,10 @@ def attend_finish(
     values: Exact,
     pins: tl.tensor,
     mask: tl.tensor,
-    mask_strides: tuple,
+    mask_strides: tl.tuple,
     partials: tl.tensor,
     out: tl.tensor,  # [batch, query heads, queries, value width]
-    out_strides: tuple,
+    out_strides: tl.tuple,
     splits: tl.int32,
     start: tl.int32,
     length: tl.int32,

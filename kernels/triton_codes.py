@@ -27,7 +27,7 @@ def page_at(table: tl.tensor, index: tl.tensor, head: tl.tensor, PIECES: tl.cons
 
 
 @triton.jit
-def load_words(page: tl.tensor, PIECES: tl.constexpr) -> tuple:
+def load_words(page: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
     """For each piece, `bits` tiles of [chunks, PAIRS]. Loading all at once hides their latency."""
     words = ()
     for i in tl.static_range(len(PIECES)):
@@ -48,7 +48,7 @@ def load_scales(page: tl.tensor, ROW: tl.constexpr, used: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def _coordinate(tiles: tuple, table: tl.tensor, PIECE: tl.constexpr, J: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+def _coordinate(tiles: tl.tuple, table: tl.tensor, PIECE: tl.constexpr, J: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
     """Coordinate J of each chunk, over `PIECE.gain`, for the even or odd tokens: [chunks, PAIRS] fp16."""
     BITS: tl.constexpr = PIECE.bits
     ROW: tl.constexpr = J * BITS // 16
@@ -79,7 +79,7 @@ def _coordinate(tiles: tuple, table: tl.tensor, PIECE: tl.constexpr, J: tl.const
 
 @triton.jit
 def _coordinates(
-    tiles: tuple, table: tl.tensor, PIECE: tl.constexpr, J: tl.constexpr, STEP: tl.constexpr, HALF: tl.constexpr
+    tiles: tl.tuple, table: tl.tensor, PIECE: tl.constexpr, J: tl.constexpr, STEP: tl.constexpr, HALF: tl.constexpr
 ) -> tl.tensor:
     """Coordinates J, J + STEP, ... along new axes of size 2. Joining moves no data."""
     if STEP == CHUNK:
@@ -92,7 +92,7 @@ def _coordinates(
 
 
 @triton.jit
-def levels(tiles: tuple, table: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
+def levels(tiles: tl.tuple, table: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
     """A piece's levels over its gain: [chunks * CHUNK, PAGE] in fp16."""
     # The token pair is joined last, so that it stays in the register it was loaded into.
     pairs = tl.join(_coordinates(tiles, table, PIECE, 0, 1, 0), _coordinates(tiles, table, PIECE, 0, 1, 1))
@@ -102,24 +102,24 @@ def levels(tiles: tuple, table: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def columns_of(PIECE: tl.constexpr) -> tl.tensor:
-    return PIECE.column + tl.arange(0, PIECE.chunks * CHUNK)
+    return tl.arange(0, PIECE.chunks * CHUNK) + PIECE.column
 
 
 @triton.jit
-def narrow_queries(coded: tuple, PIECES: tl.constexpr) -> tuple:
+def narrow_queries(coded: tl.tuple, PIECES: tl.constexpr) -> tl.tuple:
     """Each piece's [columns, rows] of float32 as fp16 with the gain folded in, and each row's unit."""
     largest = tl.full((coded[0].shape[1],), 1e-30, tl.float32)
     for i in tl.static_range(len(PIECES)):
         largest = tl.maximum(largest, tl.max(tl.abs(coded[i]), 0) * PIECES[i].gain)
-    narrow = ()
+    narrow, unit = (), largest / HEADROOM
     for i in tl.static_range(len(PIECES)):
-        narrow += ((coded[i] * (PIECES[i].gain * HEADROOM / largest)[None, :]).to(tl.float16),)
-    return narrow, largest / HEADROOM
+        narrow += ((coded[i] * (PIECES[i].gain / unit)[None, :]).to(tl.float16),)
+    return narrow, unit
 
 
 @triton.jit
 def score_page(
-    page: tl.tensor, words: tuple, table: tl.tensor, used: tl.tensor, queries: tuple, PIECES: tl.constexpr
+    page: tl.tensor, words: tl.tuple, table: tl.tensor, used: tl.tensor, queries: tl.tuple, PIECES: tl.constexpr
 ) -> tl.tensor:
     """The scaled levels times `narrow_queries`: [PAGE, rows]."""
     zeros = tl.zeros((PAGE, queries[0].shape[1]), tl.float32)
@@ -133,7 +133,7 @@ def score_page(
 
 
 @triton.jit
-def empty_sums(ROWS: tl.constexpr, PIECES: tl.constexpr) -> tuple:
+def empty_sums(ROWS: tl.constexpr, PIECES: tl.constexpr) -> tl.tuple:
     """The starting `sums` and `unit` of `sum_page`."""
     sums = ()
     for i in tl.static_range(len(PIECES)):
@@ -144,15 +144,15 @@ def empty_sums(ROWS: tl.constexpr, PIECES: tl.constexpr) -> tuple:
 @triton.jit
 def sum_page(
     page: tl.tensor,
-    words: tuple,
+    words: tl.tuple,
     table: tl.tensor,
     used: tl.tensor,
     weights: tl.tensor,  # [PAGE, rows], at most 1 in size
     decay: tl.tensor,  # [rows], for the sums so far
-    sums: tuple,  # [columns, rows] for each piece, in multiples of its gain times `unit`
+    sums: tl.tuple,  # [columns, rows] for each piece, in multiples of its gain times `unit`
     unit: tl.tensor,  # follows the largest scale, since weights times scales must fit fp16
     PIECES: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """`sums * decay + scaled levels @ weights`, and its unit."""
     new_unit = unit
     for row in tl.static_range(PIECES[0].scale_row, PIECES[len(PIECES) - 1].scale_row + 1):

@@ -34,7 +34,7 @@ class Format(NamedTuple):
 
 
 @triton.jit
-def _head_of(tensor: tuple, head: tl.tensor, heads: tl.tensor) -> tl.tensor:
+def _head_of(tensor: tl.tuple, head: tl.tensor, heads: tl.tensor) -> tl.tensor:
     return tensor.data + head // heads * tensor.strides[0] + head % heads * tensor.strides[1]
 
 
@@ -140,7 +140,7 @@ def encode(
 
 
 @triton.jit
-def _copy_token(source: tuple, window: tuple, heads: tl.tensor, slot: tl.tensor, WIDTH: tl.constexpr) -> None:
+def _copy_token(source: tl.tuple, window: tl.tuple, heads: tl.tensor, slot: tl.tensor, WIDTH: tl.constexpr) -> None:
     head, token = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     for first in tl.static_range(0, WIDTH, 128):
         channels = first + tl.arange(0, 128)

@@ -8,7 +8,7 @@ from turboquant_hf.kernels.triton_codes import PAGE, PAIRS
 
 
 @triton.jit
-def _my_work(splits: tl.tensor, row_count: tl.tensor, ROWS: tl.constexpr) -> tuple:
+def _my_work(splits: tl.tensor, row_count: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
     """Head, first page, page count, segment and query rows. Spare rows repeat the last."""
     split = splits + 3 * tl.program_id(1)
     rows = tl.minimum(tl.program_id(2) * ROWS + tl.arange(0, ROWS), row_count - 1).to(tl.int64)
@@ -36,7 +36,7 @@ def score(
         queries += (tl.load(starts[None, :] + codes.columns_of(PIECES[i])[:, None]),)
     queries, unit = codes.narrow_queries(queries, PIECES)
     for index in range(start - first, start - first + count):
-        page, slots = codes.page_at(table, index, head, PIECES), index * PAGE + tl.arange(0, PAGE)[:, None]
+        page, slots = codes.page_at(table, index, head, PIECES), tl.arange(0, PAGE)[:, None] + index * PAGE
         scores = codes.score_page(page, codes.load_words(page, PIECES), levels, tokens - index * PAGE, queries, PIECES)
         tl.store(out + (head * row_count + rows[None, :]) * tokens + slots, scores * unit[None, :], slots < tokens)
 
@@ -58,13 +58,13 @@ def accumulate(
     head, start, count, _, rows = _my_work(splits, row_count, ROWS)
     sums, unit = codes.empty_sums(ROWS, PIECES)
     for index in range(start - first, start - first + count):
-        page, slots = codes.page_at(table, index, head, PIECES), index * PAGE + tl.arange(0, PAGE)[:, None]
+        page, slots = codes.page_at(table, index, head, PIECES), tl.arange(0, PAGE)[:, None] + index * PAGE
         tile = tl.load(weights + (head * row_count + rows[None, :]) * tokens + slots, slots < tokens, other=0.0)
         words, keep = codes.load_words(page, PIECES), tl.full((ROWS,), 1.0, tl.float32)
         sums, unit = codes.sum_page(page, words, levels, tokens - index * PAGE, tile, keep, sums, unit, PIECES)
     starts = out + ((head * tl.num_programs(1) + tl.program_id(1)) * row_count + rows) * COLUMNS
     for i in tl.static_range(len(PIECES)):
-        tl.store(starts[None, :] + codes.columns_of(PIECES[i])[:, None], sums[i] * (PIECES[i].gain * unit))
+        tl.store(starts[None, :] + codes.columns_of(PIECES[i])[:, None], sums[i] * (unit * PIECES[i].gain))
 
 
 @triton.jit
