@@ -1,17 +1,21 @@
 """`turboquant-hf kernels`: registers, spills, shared memory and loop cost of each Triton kernel."""
 
+from argparse import Namespace
+
 import torch
+import triton
+from tabulate import tabulate
 
 from turboquant_hf.fitting import encoder_for
 from turboquant_hf.kernels import gpu, offline
 from turboquant_hf.pages import Span
 from turboquant_hf.recipe import Recipe
-from turboquant_hf.store import FIRST_FIT, Store
+from turboquant_hf.store import LATEST_FIT, Store
 
 
 def kernel_reports(target: str, recipe: str = "default", width: int = 128, masked: bool = False) -> list[offline.KernelReport]:
     """For a bf16 decode step with groups of four query heads."""
-    vectors = torch.randn(2, 2, 2 * FIRST_FIT, width, generator=torch.Generator().manual_seed(0)).bfloat16()
+    vectors = torch.randn(2, 2, LATEST_FIT, width, generator=torch.Generator().manual_seed(0)).bfloat16()
     store = Store(Recipe.load(recipe))
     store.append(vectors, vectors)
     store.settle()
@@ -33,3 +37,9 @@ def kernel_reports(target: str, recipe: str = "default", width: int = 128, maske
         gpu.unpack(layout, pages.slabs[0])
 
     return offline.compile_launches(target, launches)
+
+
+def main(args: Namespace) -> None:
+    reports = [report for target in args.target or offline.TARGETS for report in kernel_reports(target, args.recipe, args.width, args.masked)]
+    headers = [name.replace("_", " ") for name in offline.KernelReport._fields]
+    print(f"Triton {triton.__version__}. Compiled, not run.\n\n{tabulate(reports, headers, 'github', floatfmt='.2f')}")

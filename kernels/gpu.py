@@ -1,14 +1,17 @@
 """The GPU back end: launchers for the Triton kernels, with the signatures of `reference`."""
 
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from turboquant_hf.kernels import reference, triton_attend, triton_encode, triton_products
 from turboquant_hf.kernels.triton_attend import Exact, Packed, Queries, Shape
+from turboquant_hf.kernels.triton_codes import Codebooks
 from turboquant_hf.kernels.triton_encode import Format, Strided
 from turboquant_hf.layout import CHUNK, PAGE, Group, Layout
 from turboquant_hf.pages import Encoder, Pages, Span, Tokens
@@ -21,8 +24,6 @@ quantize = reference.quantize
 PRECISION = "ieee" if torch.version.hip else "tf32x3"
 # Pages are found through a table, which the software pipeliner cannot follow.
 OPTIONS = {"num_stages": 1, "enable_fp_fusion": True}
-# With two warps on four chunks, each thread loads 16 bytes at a time.
-_PIECE_CHUNKS = 4
 # A tensor-core tile's N, and the query group of most models.
 _ROWS = 8
 # Six or so programs are resident on each of about 130 multiprocessors; this is two waves of them.
@@ -37,32 +38,55 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
         kernel[grid](*args, num_warps=warps, **OPTIONS)
 
 
-def warps_for(layout: Layout) -> int:
-    """More warps where the accumulators of a wide head would not fit two warps' registers."""
-    return 2 if layout.columns <= 128 and layout.rows <= 40 else 4 if layout.padded <= 256 else 8
+def warps_for(layouts: tuple[Layout, ...], masked: bool = False) -> int:
+    """Two warps spend the fewest instructions on barriers and reductions, if their registers suffice."""
+    if max(layout.padded for layout in layouts) > 256:
+        return 8
+    simple = all(layout.has_formula and layout.padded <= 128 for layout in layouts)
+    return 2 if simple and not masked and sum(layout.rows for layout in layouts) <= 60 else 4
+
+
+class _Piece(tl.constexpr):
+    """A group that the compiler passes between functions, and whose fields the interpreter can read."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.value, name)
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """A layout's groups, cut to sizes that Triton allows. Triton 3.6 cannot take them as a tuple."""
+
+    cut: tuple[Group, ...]
+
+    def __len__(self) -> int:
+        return len(self.cut)
+
+    def __getitem__(self, index: int) -> _Piece:
+        return _Piece(self.cut[index])
 
 
 @cache
-def pieces(layout: Layout) -> tuple[Group, ...]:
-    """The groups, cut to sizes that Triton allows."""
+def pieces(layout: Layout, warps: int) -> Pieces:
+    """At two chunks a warp, each thread loads 16 bytes at a time."""
     cut = []
     for group in layout.groups:
         done = 0
         while done < group.chunks:
-            chunks = min(1 << ((group.chunks - done).bit_length() - 1), _PIECE_CHUNKS)
-            cut.append(group._replace(column=group.column + done * CHUNK, chunks=chunks, row=group.row + done * group.bits))
+            chunks = min(1 << ((group.chunks - done).bit_length() - 1), 2 * warps, 8)
+            cut.append(replace(group, column=group.column + done * CHUNK, chunks=chunks, row=group.row + done * group.bits))
             done += chunks
-    return tuple(cut)
+    return Pieces(tuple(cut))
 
 
 @cache
-def _levels(layout: Layout, device: torch.device, dtype: torch.dtype = torch.float16) -> Tensor:
-    return torch.from_numpy(layout.levels).to(device, dtype)
+def _books(layout: Layout, device: torch.device) -> Codebooks:
+    return Codebooks(torch.from_numpy(layout.levels).to(device, torch.float16))
 
 
 @cache
-def _plan(layout: Layout, device: torch.device) -> Tensor:
-    return torch.from_numpy(layout.chunk_plan).to(device)
+def _encoding_tables(layout: Layout, device: torch.device) -> tuple[Tensor, Tensor]:
+    return torch.from_numpy(layout.chunk_plan).to(device), torch.from_numpy(layout.levels).to(device)
 
 
 def _strides(tensor: Tensor) -> tuple[int, int, int]:
@@ -91,15 +115,15 @@ def _splits(pages: Pages, rows: int) -> tuple[Tensor, tuple[int, int, int]]:
 def _packed(pages: Pages) -> Packed:
     mean = pages.layout.padded
     means_strides = (pages.means.shape[2] * mean, *((0, mean) if pages.layout.method == "fitted" else (mean, 0)))
-    levels = _levels(pages.layout, pages.means.device)
-    return Packed(pages.table, levels, pages.means, means_strides, pages.bases, _strides(pages.bases))
+    books = _books(pages.layout, pages.means.device)
+    return Packed(pages.table, books, pages.means, means_strides, pages.bases, _strides(pages.bases))
 
 
 @cache
-def _shape(key_width: int, value_width: int, pins: int, precision: str) -> Shape:
+def _shape(key_width: int, value_width: int, pins: int, one_mask_row: bool, precision: str) -> Shape:
     tiles = [max(next_power_of_2(width), CHUNK) for width in (key_width, value_width)]
     tokens = 32 if max(tiles) <= 128 else 16
-    return Shape(key_width, value_width, *tiles, pins, next_power_of_2(max(pins, 1)), _ROWS, tokens, precision)  # type: ignore[call-arg]
+    return Shape(key_width, value_width, *tiles, pins, next_power_of_2(max(pins, 1)), _ROWS, tokens, one_mask_row, precision)  # type: ignore[call-arg]
 
 
 def attend(
@@ -112,7 +136,7 @@ def attend(
     masking: tuple[Any, ...] = (None, (0, 0, 0))
     if mask is not None:
         masking = _strided(mask.view(torch.uint8) if mask.dtype == torch.bool else mask)
-    shape, layouts = _shape(key_width, width, keys.pins.shape[2], PRECISION), (keys.pages.layout, values.pages.layout)
+    shape, layouts = _shape(key_width, width, keys.pins.shape[2], not any(masking[1][1:]), PRECISION), (keys.pages.layout, values.pages.layout)
     splits, grid = _splits(keys.pages, queries.group * count)
     partials = query.new_empty(*grid[:2], width + 2, queries.group * count, dtype=torch.float32)
     out = query.new_empty(batch, query_heads, count, width)
@@ -120,8 +144,8 @@ def attend(
     packed = [pages.memo("packed", lambda pages=pages: _packed(pages)) for pages in (keys.pages, values.pages)]  # type: ignore[misc]
     inputs = (queries, *packed, keys.pins, splits, *masking)
     bounds = (keys.pages.first, keys.pages.end, span.offset)
-    constants = (*map(pieces, layouts), shape)
-    warps = max(map(warps_for, layouts))
+    warps = warps_for(layouts, mask is not None)
+    constants = (pieces(layouts[0], warps), pieces(layouts[1], warps), shape)
     launch(triton_attend.attend_splits, grid, device, *inputs, partials, *bounds, scale, *constants, warps=warps)
 
     exact = [Exact(tokens.exact, tokens.exact.shape[2]) for tokens in (keys, values)]
@@ -135,9 +159,10 @@ def attend(
 def _launch_product(kernel: Any, pages: Pages, rows: int, *args: Any) -> None:
     layout, device = pages.layout, pages.means.device
     splits, grid = _splits(pages, rows)
+    warps = warps_for((layout,))
     extent = (pages.first, pages.end - pages.first * PAGE)
-    inputs, constants = (pages.table, _levels(layout, device), splits), (pieces(layout), layout.columns, _ROWS)
-    launch(kernel, grid, device, *inputs, *args, *extent, *constants, warps=warps_for(layout))
+    inputs, constants = (pages.table, _books(layout, device), splits), (pieces(layout, warps), layout.columns, _ROWS)
+    launch(kernel, grid, device, *inputs, *args, *extent, *constants, warps=warps)
 
 
 def score(pages: Pages, coded: Tensor) -> Tensor:
@@ -159,7 +184,7 @@ def accumulate(pages: Pages, weights: Tensor) -> Tensor:
 def unpack(layout: Layout, words: Tensor) -> Tensor:
     count, batch, heads = words.shape[:3]
     out = words.new_empty(batch, heads, layout.columns, count * PAGE, dtype=torch.float32)
-    args = (words.contiguous(), _levels(layout, words.device), out, pieces(layout), layout.columns, layout.rows)
+    args = (words.contiguous(), _books(layout, words.device), out, pieces(layout, 4), layout.columns, layout.rows)
     launch(triton_products.unpack, (batch * heads, count), words.device, *args, warps=4)
     return out.mT
 
@@ -173,7 +198,7 @@ def encode(
     form = Format(*sizes, min(scale_rows), len(scale_rows), layout.groups[-1].row, layout.unbiased, PRECISION)
     dense = (vectors, means, encoder.matrix.contiguous(), encoder.importance[:, :, None])
     projection = None if encoder.projection is None else _strided(encoder.projection.contiguous())
-    tables = (_plan(layout, words.device), _levels(layout, words.device, torch.float32))
+    tables = _encoding_tables(layout, words.device)
     args = (*map(_strided, dense), projection, *tables, words, heads, tokens, offset, form)
     grid = (batch * heads, cdiv(offset + tokens, triton_encode.TOKENS.value))
     launch(triton_encode.encode, grid, words.device, *args, warps=4 if layout.padded <= 128 else 8)

@@ -66,7 +66,7 @@ class _Listing(NamedTuple):
 def _nvidia_listing(compiled: Any) -> _Listing:
     with tempfile.TemporaryDirectory() as folder:
         (binary := Path(folder) / "kernel.cubin").write_bytes(compiled.asm["cubin"])
-        text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", binary], text=True)
+        text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", binary], text=True, stderr=subprocess.DEVNULL)
     instructions = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?);", text)
     jumps = ((i, re.search(r"\bBRA\b.*0x([0-9a-f]+)", line)) for i, line in enumerate(instructions))
     loops = [range(int(jump[1], 16) // 16, i + 1) for i, jump in jumps if jump]

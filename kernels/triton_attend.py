@@ -2,6 +2,9 @@
 
 `attend_splits` gives each program one split of one KV head, for a whole block of query rows.
 `attend_finish` attends to the exact tokens and merges the splits. Logits are in base 2.
+
+Loops with bounds known only at run time are `while` loops here and in `triton_products`: under
+NumPy 2.4, Triton 3.6's interpreter cannot take a tensor to `range`.
 """
 
 from typing import NamedTuple
@@ -11,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from turboquant_hf.kernels import triton_codes as codes
-from turboquant_hf.kernels.triton_codes import PAGE
+from turboquant_hf.kernels.triton_codes import CHUNK, PAGE, Codebooks
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Channels per step of a change of basis. It runs once a program, so it is kept small, not fast.
@@ -22,7 +25,7 @@ class Packed(NamedTuple):
     """One side's pages. Strides count elements, and are 0 along an axis that is shared."""
 
     table: Tensor  # [pages] int64
-    levels: Tensor  # [entries] fp16
+    books: Codebooks
     means: Tensor  # [batch, heads, pages or segments, padded] bf16
     means_strides: tuple[int, int, int]  # head, segment, page
     bases: Tensor  # [batch, heads, segments, columns, padded] bf16
@@ -55,6 +58,7 @@ class Shape(NamedTuple):
     pin_tile: int
     rows: int  # query rows a program
     tokens: int  # exact tokens a step
+    one_mask_row: bool
     precision: str  # of float32 products
 
 
@@ -81,6 +85,15 @@ def _load_queries(starts: tl.tensor, channels: tl.tensor, WIDTH: tl.constexpr) -
 def _basis(side: tl.tuple, queries: tl.tuple, head: tl.tensor, segment: tl.tensor) -> tl.tensor:
     strides = side.bases_strides
     return side.bases + head // queries.heads * strides[0] + head % queries.heads * strides[1] + segment * strides[2]
+
+
+@triton.jit
+def _mask_rows(queries: tl.tuple, strides: tl.tuple, head: tl.tensor, rows: tl.tensor, SHARED: tl.constexpr) -> tl.tensor:
+    """In a decode step all rows share one row of the mask, which is then read once."""
+    if SHARED:
+        return tl.zeros((1,), tl.int64) + head // queries.heads * strides[0]
+    else:
+        return _row_offsets(queries, strides, head, rows)
 
 
 @triton.jit
@@ -123,18 +136,20 @@ def attend_splits(
     SHAPE: tl.constexpr,
 ) -> None:
     """Each partial holds the weighted values, then the peak logit, then the sum of the weights."""
+    ROWS: tl.constexpr = SHAPE.rows
     KEY_PADDED: tl.constexpr = (SHAPE.key_width + 15) // 16 * 16
     VALUE_PADDED: tl.constexpr = (SHAPE.value_width + 15) // 16 * 16
     head, split = tl.program_id(0).to(tl.int64), splits + 3 * tl.program_id(1)
-    start, count, segment = tl.load(split), tl.load(split + 1), tl.load(split + 2).to(tl.int64)
-    rows = _my_rows(queries, SHAPE.rows)
+    page, segment = tl.load(split), tl.load(split + 2).to(tl.int64)
+    stop = page + tl.load(split + 1)
+    rows = _my_rows(queries, ROWS)
     query_rows = queries.data + _row_offsets(queries, queries.strides, head, rows)
-    mask_rows = _row_offsets(queries, mask_strides, head, rows)
+    mask_rows = _mask_rows(queries, mask_strides, head, rows, SHAPE.one_mask_row)
 
     # Queries go into the keys' coordinates; keys never come out of them.
     basis, coded = _basis(keys, queries, head, segment), ()
     for i in tl.static_range(len(KEYS)):
-        piece = tl.zeros((KEYS[i].chunks * 16, SHAPE.rows), tl.float32)
+        piece = tl.zeros((KEYS[i].chunks * CHUNK, ROWS), tl.float32)
         for channel in range(0, KEY_PADDED, CHANNELS):
             step = channel + tl.arange(0, CHANNELS)
             tile = tl.load(basis + codes.columns_of(KEYS[i])[:, None] * KEY_PADDED + step[None, :])
@@ -149,23 +164,24 @@ def attend_splits(
     pin_slots = tl.arange(0, SHAPE.pin_tile)
     pinned = tl.load(pins + head * SHAPE.pins + pin_slots, pin_slots < SHAPE.pins, other=-1)
 
-    sums, unit = codes.empty_sums(SHAPE.rows, VALUES)
-    peak = tl.full((SHAPE.rows,), -3e38, tl.float32)
-    totals = tl.zeros((PAGE, SHAPE.rows), tl.float32)  # reduced over tokens once, after the loop
-    for page in range(start, start + count):
+    sums, unit = codes.empty_sums(ROWS, VALUES)
+    peak = tl.full((ROWS,), -3e38, tl.float32)
+    totals = tl.zeros((PAGE, ROWS), tl.float32)  # reduced over tokens once, after the loop
+    while page < stop:
         key_page = codes.page_at(keys.table, page - first, head, KEYS)
         value_page = codes.page_at(values.table, page - first, head, VALUES)
         key_words, value_words = codes.load_words(key_page, KEYS), codes.load_words(value_page, VALUES)
         mean = tl.load(means + (page - first) * keys.means_strides[2], channels < KEY_PADDED, other=0.0)
         positions, used = tl.arange(0, PAGE) + page * PAGE, end - page * PAGE
 
-        scores = codes.score_page(key_page, key_words, keys.levels, used, coded, KEYS)
+        scores = codes.score_page(key_page, key_words, keys.books, used, coded, KEYS)
         scores = scores * query_unit[None, :] + tl.sum(plain * mean.to(tl.float32)[:, None], 0)[None, :]
         is_pinned = tl.max((positions[:, None] == pinned[None, :]).to(tl.int32), 1) != 0
         visible = (positions >= offset) & (positions < end) & ~is_pinned
         weights, decay, peak = _softmax_step(_masked(scores, mask, mask_rows, positions - offset, visible), peak)
         totals = totals * decay[None, :] + weights
-        sums, unit = codes.sum_page(value_page, value_words, values.levels, used, weights, decay, sums, unit, VALUES)
+        sums, unit = codes.sum_page(value_page, value_words, values.books, used, weights, decay, sums, unit, VALUES)
+        page += 1
 
     # Values come out of their rotation once, here.
     total, basis = tl.sum(totals, 0), _basis(values, queries, head, segment)
@@ -211,15 +227,18 @@ def attend_finish(
     scale: tl.float32,
     SHAPE: tl.constexpr,
 ) -> None:
-    head, rows = tl.program_id(0).to(tl.int64), _my_rows(queries, SHAPE.rows)
+    ROWS: tl.constexpr = SHAPE.rows
+    VALUE_TILE: tl.constexpr = SHAPE.value_tile
+    head, rows = tl.program_id(0).to(tl.int64), _my_rows(queries, ROWS)
     query_rows = queries.data + _row_offsets(queries, queries.strides, head, rows)
-    mask_rows = _row_offsets(queries, mask_strides, head, rows)
+    mask_rows = _mask_rows(queries, mask_strides, head, rows, SHAPE.one_mask_row)
     plain = _load_queries(query_rows, tl.arange(0, SHAPE.key_tile), SHAPE.key_width)
-    sums = tl.zeros((SHAPE.value_tile, SHAPE.rows), tl.float32)
-    peak, total = tl.full((SHAPE.rows,), -3e38, tl.float32), tl.zeros((SHAPE.rows,), tl.float32)
+    sums = tl.zeros((VALUE_TILE, ROWS), tl.float32)
+    peak, total = tl.full((ROWS,), -3e38, tl.float32), tl.zeros((ROWS,), tl.float32)
 
-    for first_slot in range(0, SHAPE.pins + length - start, SHAPE.tokens):
-        slots = first_slot + tl.arange(0, SHAPE.tokens)
+    first_slot = 0
+    while first_slot < length - start + SHAPE.pins:
+        slots = tl.arange(0, SHAPE.tokens) + first_slot
         pinned = tl.load(pins + head * SHAPE.pins + slots, slots < SHAPE.pins, other=-1)
         positions = tl.where(slots < SHAPE.pins, pinned, start + slots - SHAPE.pins)
         visible = (positions >= offset) & (positions < length)
@@ -227,18 +246,21 @@ def attend_finish(
         scores = tl.dot(tile, plain, input_precision=SHAPE.precision) * (scale * LOG2_E)
         weights, decay, peak = _softmax_step(_masked(scores, mask, mask_rows, positions - offset, visible), peak)
         total = total * decay + tl.sum(weights, 0)
-        vectors = _load_exact(values, head, slots, visible, SHAPE.value_width, SHAPE.value_tile)
+        vectors = _load_exact(values, head, slots, visible, SHAPE.value_width, VALUE_TILE)
         sums = tl.dot(tl.trans(vectors), weights, sums * decay[None, :], input_precision=SHAPE.precision)
+        first_slot += SHAPE.tokens
 
-    channels, row_count = tl.arange(0, SHAPE.value_tile)[:, None], queries.group * queries.count
-    for split in tl.range(splits, loop_unroll_factor=2):
-        partial = partials + (head * splits + split) * (SHAPE.value_width + 2) * row_count + rows
+    channels, row_count = tl.arange(0, VALUE_TILE)[:, None], queries.group * queries.count
+    split = head * splits
+    while split < (head + 1) * splits:
+        partial = partials + split * (SHAPE.value_width + 2) * row_count + rows
         split_peak = tl.load(partial + SHAPE.value_width * row_count)
         new_peak = tl.maximum(peak, split_peak)
         decay, share, peak = tl.exp2(peak - new_peak), tl.exp2(split_peak - new_peak), new_peak
         total = total * decay + tl.load(partial + (SHAPE.value_width + 1) * row_count) * share
         split_sums = tl.load(partial[None, :] + channels * row_count, channels < SHAPE.value_width, other=0.0)
         sums = sums * decay[None, :] + split_sums * share[None, :]
+        split += 1
 
     result = sums / tl.where(total == 0, 1.0, total)[None, :]
     pointers = out + _row_offsets(queries, out_strides, head, rows)[None, :] + channels

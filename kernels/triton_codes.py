@@ -5,8 +5,11 @@ M axis of each product and query rows the N axis, so a small query group wastes 
 tensor-core tile.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from turboquant_hf import layout
 
@@ -17,6 +20,13 @@ PAIRS = tl.constexpr(layout.PAGE // 2)
 BOTH = tl.constexpr(0x10001)
 # fp16 operands are scaled to this maximum, which leaves 28 binary orders of normal numbers below.
 HEADROOM = tl.constexpr(2.0**14)
+
+
+class Codebooks(NamedTuple):
+    levels: Tensor  # `Layout.levels` in fp16, for groups without a formula
+    # The lowest exponent bit of both halves. Passed at run time it stays in a register, and since an
+    # instruction takes only one immediate, that is what lets the mask and the OR fuse.
+    exponent: int = 0x04000400
 
 
 @triton.jit
@@ -33,7 +43,7 @@ def load_words(page: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
     for i in tl.static_range(len(PIECES)):
         first = PIECES[i].row + tl.arange(0, PIECES[i].chunks)[:, None] * PIECES[i].bits
         tiles = ()
-        for row in tl.static_range(PIECES[i].bits):
+        for row in tl.static_range(tl.constexpr(PIECES[i].bits)):
             tiles += (tl.load(page + (first + row) * PAIRS + tl.arange(0, PAIRS)[None, :]),)
         words += (tiles,)
     return words
@@ -48,7 +58,7 @@ def load_scales(page: tl.tensor, ROW: tl.constexpr, used: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def _coordinate(tiles: tl.tuple, table: tl.tensor, PIECE: tl.constexpr, J: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+def _coordinate(tiles: tl.tuple, books: tl.tuple, PIECE: tl.constexpr, J: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
     """Coordinate J of each chunk, over `PIECE.gain`, for the even or odd tokens: [chunks, PAIRS] fp16."""
     BITS: tl.constexpr = PIECE.bits
     ROW: tl.constexpr = J * BITS // 16
@@ -68,10 +78,10 @@ def _coordinate(tiles: tl.tuple, table: tl.tensor, PIECE: tl.constexpr, J: tl.co
         codes &= (2**BITS - 1) * 2**PLACE * BOTH
 
     if PIECE.shift == 0:
-        return tl.load(table + PIECE.table + ((codes >> (16 * HALF + PLACE)) & 0xFF).to(tl.int32))
+        return tl.load(books.levels + PIECE.table + ((codes >> (16 * HALF + PLACE)) & 0xFF).to(tl.int32))
     else:
         # Under this exponent the bits read as (2^(10 - PLACE) + code) / 2^shift: no conversion needed.
-        codes |= (25 - PLACE - PIECE.shift) * 1024 * BOTH
+        codes |= (books.exponent * (25 - PLACE - PIECE.shift)).to(tl.uint32)
         biased = (codes >> (16 * HALF)).to(tl.uint16).to(tl.float16, bitcast=True)
         t = biased - tl.full((), (2 ** (10 - PLACE) + (2**BITS - 1) / 2) / 2**PIECE.shift, tl.float16)
         return tl.fma(t, tl.abs(t), t)
@@ -79,24 +89,24 @@ def _coordinate(tiles: tl.tuple, table: tl.tensor, PIECE: tl.constexpr, J: tl.co
 
 @triton.jit
 def _coordinates(
-    tiles: tl.tuple, table: tl.tensor, PIECE: tl.constexpr, J: tl.constexpr, STEP: tl.constexpr, HALF: tl.constexpr
+    tiles: tl.tuple, books: tl.tuple, PIECE: tl.constexpr, J: tl.constexpr, STEP: tl.constexpr, HALF: tl.constexpr
 ) -> tl.tensor:
     """Coordinates J, J + STEP, ... along new axes of size 2. Joining moves no data."""
     if STEP == CHUNK:
-        return _coordinate(tiles, table, PIECE, J, HALF)
+        return _coordinate(tiles, books, PIECE, J, HALF)
     else:
         return tl.join(
-            _coordinates(tiles, table, PIECE, J, 2 * STEP, HALF),
-            _coordinates(tiles, table, PIECE, J + STEP, 2 * STEP, HALF),
+            _coordinates(tiles, books, PIECE, J, 2 * STEP, HALF),
+            _coordinates(tiles, books, PIECE, J + STEP, 2 * STEP, HALF),
         )
 
 
 @triton.jit
-def levels(tiles: tl.tuple, table: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
+def levels(tiles: tl.tuple, books: tl.tuple, PIECE: tl.constexpr) -> tl.tensor:
     """A piece's levels over its gain: [chunks * CHUNK, PAGE] in fp16."""
     # The token pair is joined last, so that it stays in the register it was loaded into.
-    pairs = tl.join(_coordinates(tiles, table, PIECE, 0, 1, 0), _coordinates(tiles, table, PIECE, 0, 1, 1))
-    pairs = tl.permute(tl.reshape(pairs, (PIECE.chunks, PAIRS, CHUNK, 2)), (0, 2, 1, 3))
+    pairs = tl.join(_coordinates(tiles, books, PIECE, 0, 1, 0), _coordinates(tiles, books, PIECE, 0, 1, 1))
+    pairs = tl.permute(tl.reshape(pairs, (tiles[0].shape[0], PAIRS, CHUNK, 2)), (0, 2, 1, 3))
     return tl.reshape(pairs, (PIECE.chunks * CHUNK, PAGE))
 
 
@@ -119,13 +129,13 @@ def narrow_queries(coded: tl.tuple, PIECES: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def score_page(
-    page: tl.tensor, words: tl.tuple, table: tl.tensor, used: tl.tensor, queries: tl.tuple, PIECES: tl.constexpr
+    page: tl.tensor, words: tl.tuple, books: tl.tuple, used: tl.tensor, queries: tl.tuple, PIECES: tl.constexpr
 ) -> tl.tensor:
     """The scaled levels times `narrow_queries`: [PAGE, rows]."""
     zeros = tl.zeros((PAGE, queries[0].shape[1]), tl.float32)
     scores, products = zeros, zeros
     for i in tl.static_range(len(PIECES)):
-        products = tl.dot(tl.trans(levels(words[i], table, PIECES[i])), queries[i], products)
+        products = tl.dot(tl.trans(levels(words[i], books, PIECES[i])), queries[i], products)
         if i + 1 == len(PIECES) or PIECES[(i + 1) % len(PIECES)].scale_row != PIECES[i].scale_row:
             scores = tl.fma(products, load_scales(page, PIECES[i].scale_row, used)[:, None], scores)
             products = zeros
@@ -145,7 +155,7 @@ def empty_sums(ROWS: tl.constexpr, PIECES: tl.constexpr) -> tl.tuple:
 def sum_page(
     page: tl.tensor,
     words: tl.tuple,
-    table: tl.tensor,
+    books: tl.tuple,
     used: tl.tensor,
     weights: tl.tensor,  # [PAGE, rows], at most 1 in size
     decay: tl.tensor,  # [rows], for the sums so far
@@ -155,12 +165,12 @@ def sum_page(
 ) -> tl.tuple:
     """`sums * decay + scaled levels @ weights`, and its unit."""
     new_unit = unit
-    for row in tl.static_range(PIECES[0].scale_row, PIECES[len(PIECES) - 1].scale_row + 1):
+    for row in tl.static_range(tl.constexpr(PIECES[0].scale_row), PIECES[len(PIECES) - 1].scale_row + 1):
         new_unit = tl.maximum(new_unit, tl.max(load_scales(page, row, used)) / HEADROOM)
     decay *= unit / new_unit
     new_sums = ()
     for i in tl.static_range(len(PIECES)):
         scales = load_scales(page, PIECES[i].scale_row, used) * (1 / new_unit)
-        scaled = tl.where(weights == 0, 0.0, weights * scales[:, None]).to(tl.float16)
-        new_sums += (tl.dot(levels(words[i], table, PIECES[i]), scaled, sums[i] * decay[None, :]),)
+        scaled = (weights * scales[:, None]).to(tl.float16)
+        new_sums += (tl.dot(levels(words[i], books, PIECES[i]), scaled, sums[i] * decay[None, :]),)
     return new_sums, new_unit

@@ -65,7 +65,7 @@ def _store_codes(page: tl.tensor, code: tl.tensor, plan: tl.tensor, live: tl.ten
     bits = tl.load(plan + 4 * chunks, chunks < FORMAT.padded // CHUNK, other=0)
     first_row = tl.load(plan + 4 * chunks + 1, chunks < FORMAT.padded // CHUNK, other=0)
     code = tl.reshape(code, (TOKENS, FORMAT.tile // CHUNK, CHUNK))
-    for row in tl.static_range(FORMAT.most_bits):
+    for row in tl.static_range(tl.constexpr(FORMAT.most_bits)):
         # Where each code starts relative to this word, plus 8 so that no shift is negative.
         place = (bits[:, None] * tl.arange(0, CHUNK)[None, :] - 16 * row + 8)[None, :, :]
         word = tl.sum(tl.where((place > 0) & (place < 24), (code << (place & 31)) >> 8, 0), 2)
@@ -91,12 +91,14 @@ def encode(
     head, first_slot = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64) * TOKENS
     slots, index = first_slot + tl.arange(0, TOKENS), first_slot // PAGE
     live = (slots >= offset) & (slots < offset + tokens)
-    columns = tl.arange(0, FORMAT.tile)
+    TILE: tl.constexpr = FORMAT.tile
+    SCALE_ROW: tl.constexpr = FORMAT.first_scale_row
+    columns = tl.arange(0, TILE)
     real = columns < FORMAT.padded
 
     sources = _head_of(vectors, head, heads) + (slots - offset) * vectors.strides[2]
     mean, transform = _head_of(means, head, heads) + index * means.strides[2], _head_of(matrix, head, heads)
-    z = tl.zeros((TOKENS, FORMAT.tile), tl.float32)
+    z = tl.zeros((TOKENS, TILE), tl.float32)
     for channel in range(0, FORMAT.padded, CHUNK):
         channels = channel + tl.arange(0, CHUNK)
         present = live[:, None] & (channels < FORMAT.width)[None, :]
@@ -109,7 +111,7 @@ def encode(
     bits, scale_rows = tl.load(entries, real, other=0), tl.load(entries + 2, real, other=-1)
     codebooks = levels + tl.load(entries + 3, real, other=0)
     spread = tl.zeros_like(z)
-    for row in tl.static_range(FORMAT.first_scale_row, FORMAT.first_scale_row + FORMAT.scales):
+    for row in tl.static_range(SCALE_ROW, SCALE_ROW + FORMAT.scales):
         shared = (scale_rows == row)[None, :]
         mean_square = tl.sum(tl.where(shared, z * z, 0.0), 1) / tl.sum(shared.to(tl.float32))
         spread = tl.where(shared, tl.sqrt(mean_square)[:, None], spread)
@@ -118,7 +120,7 @@ def encode(
 
     page = words + (index * tl.num_programs(0) + head) * FORMAT.rows * PAGE + slots % PAGE
     _store_codes(page, code, plan, live, FORMAT)
-    for row in tl.static_range(FORMAT.first_scale_row, FORMAT.first_scale_row + FORMAT.scales):
+    for row in tl.static_range(SCALE_ROW, SCALE_ROW + FORMAT.scales):
         shared = (scale_rows == row)[None, :]
         if FORMAT.unbiased:
             weighted = z * tl.load(_head_of(importance, head, heads) + columns, real, other=0.0)[None, :]

@@ -12,6 +12,7 @@ from turboquant_hf.vectors import PackedVectors, TurboQuant, TurboQuantConfig, T
 if TYPE_CHECKING:
     from turboquant_hf.hf.cache import TurboQuantCache
 
+__version__ = "0.1.0"
 __all__ = [
     "PackedVectors",
     "Recipe",

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, pairwise
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -29,7 +29,8 @@ CHUNK = 16
 Method = Literal["fitted", "centred", "published", "polar"]
 
 
-class Group(NamedTuple):
+@dataclass(frozen=True)
+class Group:
     """Adjacent coordinates that share a codebook and a scale."""
 
     column: int  # first coordinate

@@ -104,6 +104,10 @@ class Recipe:
             raise RecipeError(f"a recipe is a preset's name, a file's path or a Recipe, not {source!r}")
         return _load(os.fspath(source), Path(), ())
 
+    @staticmethod
+    def is_shipped(name: str) -> bool:
+        return name.lower() in _shipped()
+
     def settings(self) -> dict[str, Any]:
         """What `Recipe(**settings)` takes, as plain data."""
         return {key: value for key, value in asdict(self).items() if key != "name"}
@@ -130,6 +134,11 @@ class Recipe:
         return None if self.value_bits == "exact" else Layout(width, spread_bits(_shares(self.value_bits), width), method)
 
 
+@cache
+def _shipped() -> dict[str, Path]:
+    return {path.stem: path for path in CONFIGS.glob("**/*.yaml")}
+
+
 def presets() -> list[str]:
     return sorted(path.stem for path in CONFIGS.glob("*.yaml"))
 
@@ -143,8 +152,7 @@ def _read(path: Path) -> Any:
 
 
 def _load(source: str, folder: Path, children: tuple[Path, ...]) -> Recipe:
-    shipped = {path.stem: path for path in CONFIGS.glob("**/*.yaml")}
-    path = shipped.get(source.lower()) or folder / Path(source).expanduser()
+    path = _shipped().get(source.lower()) or folder / Path(source).expanduser()
     if not path.is_file():
         raise RecipeError(f"unknown recipe {source!r}: no such file, and the presets are {', '.join(presets())}")
     if path.resolve() in children:
@@ -157,7 +165,7 @@ def _load(source: str, folder: Path, children: tuple[Path, ...]) -> Recipe:
         if "extends" in settings:
             with _blame("extends"):
                 base = _load(str(settings.pop("extends")), path.parent, (*children, path.resolve()))
-        name = path.stem if path in shipped.values() else str(path)
+        name = path.stem if path in _shipped().values() else str(path)
         own = replace(base, **{"layers": {}, **settings}, name=name)
         indices = sorted(base.layers.keys() | own.layers.keys())
         return replace(own, layers={i: base.layers.get(i, {}) | own.layers.get(i, {}) for i in indices})

@@ -17,8 +17,9 @@ from turboquant_hf.layout import PAGE, Layout
 from turboquant_hf.pages import Pages, Span, Tokens, pages_for
 from turboquant_hf.recipe import Recipe
 
-# Below this a basis would cost more bytes than packing saves, and rest on too few tokens.
-FIRST_FIT = 512
+# Packing begins at four tokens a channel, within these bounds. Any sooner, a basis would cost more
+# bytes than packing saves, and rest on too few tokens.
+EARLIEST_FIT, LATEST_FIT = 256, 1024
 # RoPE turns keys with position, so a fit is renewed each time a row has grown this much.
 REFIT_GROWTH = 4
 # A sequence's first tokens are attention sinks in most models, and are always pinned.
@@ -103,9 +104,8 @@ class Store:
         capacity = max(needed, self.recipe.window + PAGE) if side.pages else needed + max(needed // 16, 8)
         return paging.rewindow(side, start, self.length, capacity)
 
-    def _layouts(self) -> tuple[Layout | None, ...]:
-        if self.packed_end:
-            return tuple(side.pages.layout if side.pages else None for side in self.sides)
+    def first_layouts(self) -> tuple[Layout | None, ...]:
+        """The layouts that packing would begin with now. None stands for a side that stays exact."""
         key_width, value_width = (side.exact.shape[3] for side in self.sides)
         if self.latent and self.recipe.value_bits != "exact":
             return self.recipe.key_layout(key_width), self.recipe.key_layout(value_width, BLIND_KEY_BITS)
@@ -122,9 +122,9 @@ class Store:
         if self.recipe.key_bits == self.recipe.value_bits == "exact":
             return torch.inf
         # A sliding layer may hold two bases for as long as it lives.
-        if self.sliding_window and self.sliding_window < max(FIRST_FIT, 4 * width, self.recipe.window + 2 * PAGE):
+        if self.sliding_window and self.sliding_window < max(EARLIEST_FIT, 4 * width, self.recipe.window + PAGE):
             return torch.inf
-        return min(max(FIRST_FIT, 3 * width), 2 * FIRST_FIT)
+        return min(max(4 * width, EARLIEST_FIT), LATEST_FIT)
 
     def settle(self, query: Tensor | None = None, visible: Callable[[], Tensor] | None = None) -> None:
         """Pack whatever is due.
@@ -147,7 +147,7 @@ class Store:
     def wants_queries(self, tokens: int, group: int) -> bool:
         """Whether `settle` would use the queries of the last `tokens` tokens."""
         due = (self.length - self.recipe.window) // PAGE * PAGE > self.packed_end
-        return bool(self._sampled(tokens, group)) or (due and bool(self.packed_end or self.length >= FIRST_FIT))
+        return bool(self._sampled(tokens, group)) or (due and bool(self.packed_end or self.length >= EARLIEST_FIT))
 
     def _sampled(self, tokens: int, group: int) -> range:
         """Which of the last `tokens` positions to keep queries of: a vector for every three tokens."""
@@ -193,7 +193,8 @@ class Store:
         return vectors.flatten(2, 3), valid[:, positions].repeat(1, group)
 
     def _pack(self, end: int, query: Tensor | None, valid: Tensor) -> None:
-        layouts, start = self._layouts(), self.packed_end
+        start = self.packed_end
+        layouts = [side.pages and side.pages.layout for side in self.sides] if start else self.first_layouts()
         if self.valid_packed is None:
             self.valid_packed = self.fitted_on = valid.new_zeros(len(valid), dtype=torch.int64)
         rank = self.valid_packed[:, None] + valid[:, start:].cumsum(1)

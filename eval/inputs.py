@@ -1,0 +1,145 @@
+"""Models, texts and caches by name. Whatever can be wrong with one is found before any long work."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache, QuantizedCache, cache_utils
+
+from turboquant_hf import Recipe, TurboQuantCache
+from turboquant_hf.hf.report import storage_bytes
+from turboquant_hf.recipe import presets
+
+_TABLES = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}
+# name: (the package it needs, QuantizedCache's arguments). The axes are those that measured best.
+BASELINES: dict[str, tuple[str | None, dict[str, Any]]] = {
+    "fp8": (None, {"backend": "fp8"}),
+    "quanto-4": ("optimum.quanto", {"backend": "quanto", "nbits": 4, "axis_key": 0, "axis_value": 0}),
+    "quanto-2": ("optimum.quanto", {"backend": "quanto", "nbits": 2, "axis_key": 0, "axis_value": 0}),
+    "hqq-4": ("hqq", {"backend": "hqq", "nbits": 4, "axis_key": 1, "axis_value": 1}),
+    "hqq-3": ("hqq", {"backend": "hqq", "nbits": 3, "axis_key": 1, "axis_value": 1}),
+}
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A named way to make a cache. `settings` is everything that its results depend on."""
+
+    name: str
+    settings: dict[str, Any]
+    make: Callable[[], Any]
+
+
+def contender(name: str, config: Any) -> Contender:
+    """`exact`, a baseline, `auto` (the recipe a cache picks by itself), a preset or a recipe file."""
+    if name.lower() == "exact":
+        return Contender("exact", {}, lambda: DynamicCache(config=config))
+    if name.lower() in BASELINES:
+        package, settings = BASELINES[name.lower()]
+        if package and not (find_spec(package.split(".")[0]) and find_spec(package)):
+            raise ValueError(f"baseline {name} needs {package}: install this package with its [baselines] extra")
+        if package is None and not hasattr(cache_utils, "Fp8QuantizedLayer"):
+            raise ValueError("this version of transformers has no fp8 cache: upgrade transformers")
+        made = Contender(name.lower(), settings, lambda: QuantizedCache(config=config, **settings))
+    elif name == "auto" or Path(name).expanduser().is_file() or Recipe.is_shipped(name):
+        recipe = TurboQuantCache(config, None if name == "auto" else name).recipe
+        made = Contender(name, recipe.settings(), lambda: TurboQuantCache(config, recipe))
+    else:
+        known = ", ".join([*presets(), "auto", "exact", *BASELINES])
+        raise ValueError(f"unknown cache {name!r}: give a recipe file that exists, or one of {known}")
+    made.make()
+    return made
+
+
+def contenders(names: list[str] | None, config: Any) -> list[Contender]:
+    """The exact cache, then each of those named, once."""
+    return list({entry.name: entry for entry in (contender(name, config) for name in ["exact", *(names or ["auto"])])}.values())
+
+
+def cache_bytes(cache: Any) -> int:
+    """Every byte that any kind of cache holds."""
+    seen: set[tuple[Any, int]] = set()
+    return sum(storage_bytes(layer, seen) for layer in cache.layers)
+
+
+def packed_share(cache: Any) -> float:
+    """The share of the tokens held that are quantized."""
+    if isinstance(cache, TurboQuantCache):
+        rows = cache.layer_reports()
+        return sum(row.packed for row in rows) / max(sum(row.packed + row.exact for row in rows), 1)
+    if isinstance(cache, QuantizedCache):
+        recent = cache.layers[0].keys
+        return 1 - (recent.shape[2] if recent.dim() == 4 else 0) / cache.get_seq_length()
+    return 0.0
+
+
+def open_model(name: str, tokens: int) -> tuple[Any, Any]:
+    """The config and tokenizer of a model that can take `tokens` tokens."""
+    try:
+        config, tokenizer = AutoConfig.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise ValueError(f"cannot open model {name!r} ({cause}): give a hub name or a model's folder") from None
+    limit = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
+    if limit and tokens > limit:
+        raise ValueError(f"a context of {tokens} tokens is beyond this model's {limit}: choose {limit} or fewer")
+    return config, tokenizer
+
+
+def load_model(name: str, config: Any, dtype: str, device: "str | torch.device") -> Any:
+    """The model, sharing `config` so that caches made from it see its attention implementation."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
+    config._attn_implementation = model.config._attn_implementation
+    return model
+
+
+def _dataset_text(source: str, column: str, **arguments: Any) -> str:
+    import datasets  # slow to import, and plain text needs none of it
+
+    datasets.disable_progress_bars()
+    try:
+        rows = datasets.load_dataset(**arguments)
+    except Exception as error:  # the hub, Arrow and fsspec share no narrower base
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise ValueError(f"cannot read {source} ({cause}): check it, or pass a local text with --text FILE") from None
+    names = {name.lower(): name for name in rows.column_names} | {name: name for name in rows.column_names}
+    if (name := names.get(column) or names.get(column.lower())) is None:
+        raise ValueError(f"{source} has no column {column!r}: pass --column with one of {', '.join(rows.column_names)}")
+    texts = [text for text in rows[name] if text is not None]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError(f"column {name!r} of {source} is not text: pass another with --column")
+    return "\n\n".join(texts)
+
+
+def read_text(file: "str | os.PathLike[str] | None", dataset: str, split: str = "test", column: str = "text") -> str:
+    """A local text, JSON Lines or Parquet file, or else a hub data set given as NAME or NAME:SUBSET."""
+    if file is None:
+        name, _, subset = dataset.partition(":")
+        return _dataset_text(f"data set {dataset}", column, path=name, name=subset or None, split=split)
+    path = Path(file)
+    if not path.is_file():
+        raise ValueError(f"no such file: {path}; check the path given to --text")
+    if kind := _TABLES.get(path.suffix.lower()):
+        return _dataset_text(str(path), column, path=kind, data_files=str(path), split="train")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+
+
+def token_windows(tokenizer: Any, text: str, context: int, count: int) -> Tensor:
+    """[count, context]: the text's first windows, each starting as the tokenizer starts a text."""
+    start = [token for token in tokenizer("").input_ids if token == tokenizer.bos_token_id]
+    size = context - len(start)
+    # No token is longer than this many characters on average, so a large corpus is not tokenized whole.
+    tokens = tokenizer(text[: 32 * size * count], add_special_tokens=False, verbose=False).input_ids
+    if len(tokens) < size:
+        raise ValueError(f"the text has {len(tokens)} tokens, fewer than the context of {context}: use a longer text or a shorter --context")
+    if len(tokens) < size * count:
+        raise ValueError(f"the text has {len(tokens)} tokens, enough for {len(tokens) // size} of the {count} windows: use a longer text or fewer --windows")
+    return torch.tensor([start + tokens[i * size : (i + 1) * size] for i in range(count)])

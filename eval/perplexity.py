@@ -1,0 +1,81 @@
+"""`turboquant-hf perplexity`: perplexity and KL from the exact cache, for tokens fed through each cache."""
+
+import hashlib
+from argparse import Namespace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from turboquant_hf.eval import inputs, plots
+from turboquant_hf.eval.feeding import score_window
+from turboquant_hf.eval.runs import Row, Run, markdown
+
+_COLUMNS = {
+    "cache": "",
+    "perplexity": ".3f",
+    "perplexity_se": ".2f",
+    "kl_mean": ".3g",
+    "kl_median": ".2g",
+    "kl_p99": ".2g",
+    "kl_max": ".2g",
+    "top1_agreement": ".1%",
+    "bytes": "",
+    "bits_per_value": ".2f",
+    "packed_share": ".0%",
+}
+_POSITION_BINS = 16
+
+
+def _summary(name: str, windows: list[Row], exact_bytes: int, exact_bits: int, first_position: int) -> Row:
+    nll, kl, agrees = (np.array([window[key] for window in windows]) for key in ("nll", "kl", "agrees"))
+    perplexity = float(np.exp(nll.mean()))
+    bins = np.array_split(np.arange(kl.shape[1]), min(_POSITION_BINS, kl.shape[1]))
+    return {
+        "cache": name,
+        "perplexity": perplexity,
+        "perplexity_se": perplexity * float(nll.std()) / max(nll.size - 1, 1) ** 0.5,
+        "kl_mean": float(kl.mean()),
+        "kl_median": float(np.median(kl)),
+        "kl_p99": float(np.percentile(kl, 99)),
+        "kl_max": float(kl.max()),
+        "top1_agreement": float(agrees.mean()),
+        "bytes": windows[0]["bytes"],
+        "bits_per_value": exact_bits * windows[0]["bytes"] / exact_bytes,
+        "packed_share": windows[0]["packed_share"],
+        "tokens": nll.size,
+        "kl_by_position": [[first_position + float(part.mean()), float(kl[:, part].mean())] for part in bins],
+    }
+
+
+def main(args: Namespace) -> None:
+    prefill = max(args.context - 256, args.context // 2) if args.prefill is None else args.prefill
+    if not 1 <= prefill <= args.context - 2:
+        raise ValueError(f"--prefill must leave a token to score: give 1 to {args.context - 2}, or a longer --context")
+    text = inputs.read_text(args.text, args.dataset, args.split, args.column)
+    config, tokenizer = inputs.open_model(args.model, args.context)
+    contenders = inputs.contenders(args.cache, config)
+    windows = inputs.token_windows(tokenizer, text, args.context, args.windows)
+    settings = {name: getattr(args, name) for name in ("model", "context", "windows", "step", "dtype")}
+    settings |= {"prefill": prefill, "tokens_sha256": hashlib.sha256(windows.numpy().tobytes()).hexdigest()}
+    run = Run(args.output, {"command": "perplexity", **settings, "caches": {c.name: c.settings for c in contenders}}, args.device)
+    model = cache(lambda: inputs.load_model(args.model, config, args.dtype, run.device))
+
+    def work(index: int) -> dict[str, Any]:
+        loaded, caches = model(), {entry.name: entry.make() for entry in contenders}
+        scores = score_window(loaded, windows[index], caches, prefill, args.step)
+        sizes = {name: {"bytes": inputs.cache_bytes(c), "packed_share": inputs.packed_share(c)} for name, c in caches.items()}
+        return {"bits": 8 * loaded.dtype.itemsize, "caches": {name: scores[name] | sizes[name] for name in caches}}
+
+    if not (done := run.complete(args.windows, work, "windows")):
+        return
+    exact = (done[0]["caches"]["exact"]["bytes"], done[0]["bits"], prefill + 1)
+    rows = [_summary(entry.name, [window["caches"][entry.name] for window in done], *exact) for entry in contenders]
+    protocol = (
+        f"{args.windows} windows of {args.context} tokens in {args.dtype}: {prefill} of prefill, then the rest "
+        f"teacher-forced through the cache, {args.step} at a time. {rows[0]['tokens']} predictions are scored. "
+        "KL is from the exact cache, in nats. Sizes count every byte held at a window's end."
+    )
+    plots.kl_against_bytes(rows, run.folder / "kl_against_bytes.png", args.model)
+    plots.kl_by_position(rows, run.folder / "kl_by_position.png", args.model)
+    run.publish(rows, f"{protocol}\n\n{markdown(rows, _COLUMNS)}")

@@ -1,0 +1,190 @@
+"""`turboquant-hf tune`: spend a model's bits on the layers and sides whose rounding it feels most."""
+
+import sys
+from argparse import Namespace
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor
+
+from turboquant_hf import Recipe, TurboQuantCache
+from turboquant_hf.eval import inputs
+from turboquant_hf.eval.feeding import STEP, Prompt, divergence, score_window, stepped_logits
+from turboquant_hf.hf.layer import PackedLayer
+from turboquant_hf.hf.report import storage_bytes
+from turboquant_hf.layout import PAGE
+from turboquant_hf.recipe import Bits
+
+# Ratios are against bf16 at this many tokens, with every byte counted.
+RATIO_TOKENS = 32768
+_SCORED = 256
+_LADDERS: dict[str, list[Bits]] = {
+    "key_bits": [[3, 2, 2, 1], [4, 2, 2, 2], [4, 3, 3, 2], [5, 3, 3, 3], 4, [5, 4], 5, 6, 7, 8],
+    "value_bits": [1, 2, 3, 4, 5, 6, 7, 8],
+}
+# Rounding error falls by about this factor with each bit.
+_PER_BIT = 3.6
+_PROBES: dict[str, Bits] = {"key_bits": [4, 3, 3, 2], "value_bits": 3}
+_EXACT = Recipe(key_bits="exact", value_bits="exact", key_signs="none")
+_MATCH = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size")
+
+Part = tuple[int, str]  # a layer, and "key_bits" or "value_bits"
+Plan = dict[Part, int]  # a rung of its ladder for each
+
+
+def _recipe(plan: Plan) -> Recipe:
+    layers: dict[int, dict[str, Any]] = {}
+    for (index, side), rung in plan.items():
+        layers.setdefault(index, {})[side] = _LADDERS[side][rung]
+    return Recipe(key_signs="none", layers=layers)
+
+
+class Probe:
+    """Mean KL on a few windows, whose prompts and exact predictions are computed once."""
+
+    def __init__(self, model: Any, windows: Tensor) -> None:
+        self.model, self.windows = model, windows.to(model.device)
+        self.prompts = [Prompt(model, window[None, :-_SCORED]) for window in self.windows]
+        self.exact = list(self._predictions(_EXACT))
+
+    def _predictions(self, recipe: Recipe) -> Iterator[Tensor]:
+        for prompt, window in zip(self.prompts, self.windows, strict=True):
+            cache = prompt.fill(TurboQuantCache(self.model.config, recipe))
+            steps = stepped_logits(self.model, window[None, -_SCORED:], cache, _SCORED // 2)
+            yield torch.cat(list(steps), 1).float().log_softmax(-1)
+
+    def kl(self, recipe: Recipe) -> float:
+        pairs = zip(self.exact, self._predictions(recipe), strict=True)
+        return float(np.mean([float(divergence(*pair).mean()) for pair in pairs]))
+
+
+class Budget:
+    """What each rung costs at `RATIO_TOKENS`, found by filling one head of each kind of layer."""
+
+    def __init__(self, cache: TurboQuantCache) -> None:
+        self.layers = {i: layer for i, layer in enumerate(cache.layers) if isinstance(layer, PackedLayer) and layer.store.packed_end}
+        if not self.layers:
+            raise ValueError("no layer of this model is packed at this --context, so there is nothing to tune")
+        self.dense = self.overhead = 0
+        self.tokens: dict[int, int] = {}
+        filled: dict[Any, tuple[int, int]] = {}
+        for index, layer in self.layers.items():
+            shapes = [side.exact.shape for side in layer.store.sides]
+            kind = (layer.sliding_window, layer.latent_width, *(shape[3] for shape in shapes))
+            filled[kind] = filled.get(kind) or self._fill(*kind)
+            self.tokens[index] = shapes[0][1] * filled[kind][0]
+            self.overhead += shapes[0][1] * filled[kind][1]
+            self.dense += 2 * min(layer.sliding_window or RATIO_TOKENS, RATIO_TOKENS) * sum(s[1] * s[3] for s in shapes)
+
+    @staticmethod
+    def _fill(sliding_window: int | None, latent_width: int | None, *widths: int) -> tuple[int, int]:
+        """A head's packed tokens, and the bytes that it holds besides their pages."""
+        layer, generator, seen = PackedLayer(Recipe(), sliding_window, None, latent_width), torch.Generator(), set[Any]()
+        for _ in range(RATIO_TOKENS // 1024):
+            layer.append(*(torch.randn(1, 1, 1024, width, generator=generator).bfloat16() for width in widths))
+            layer.settle()
+        pages = [side.pages for side in layer.store.sides if side.pages]
+        seen.add((pages[-1].bases.device, pages[-1].bases.data_ptr()))  # the values' rotation is shared
+        return pages[0].count * PAGE, storage_bytes(layer, seen) - sum(slab.nbytes for p in pages for slab in p.slabs)
+
+    def cost(self, part: Part, bits: Bits) -> int:
+        store = self.layers[part[0]].store
+        layouts = replace(store, recipe=replace(_EXACT, key_bits=bits, value_bits=bits)).first_layouts()
+        layout = layouts[part[1] == "value_bits"]
+        assert layout
+        return 2 * layout.rows * self.tokens[part[0]]
+
+    def ratio(self, plan: Plan) -> float:
+        return self.dense / (self.overhead + sum(self.cost(part, _LADDERS[part[1]][rung]) for part, rung in plan.items()))
+
+
+def _error(part: Part, rung: int) -> float:
+    """Relative to the probe's."""
+    return float(_PER_BIT ** (np.mean(_PROBES[part[1]]) - np.mean(_LADDERS[part[1]][rung])))  # type: ignore[arg-type]
+
+
+def plans(sensitivity: dict[Part, float], budget: Budget) -> list[Plan]:
+    """From the smallest plan to the largest. Each takes the step that removes the most KL for its bytes."""
+
+    def worth(part: Part) -> float:
+        ladder, rung = _LADDERS[part[1]], path[-1][part]
+        gain = sensitivity[part] * (_error(part, rung) - _error(part, rung + 1))
+        return gain / max(budget.cost(part, ladder[rung + 1]) - budget.cost(part, ladder[rung]), 1)
+
+    path = [dict.fromkeys(sensitivity, 0)]
+    while open_parts := [part for part, rung in path[-1].items() if rung + 1 < len(_LADDERS[part[1]])]:
+        best = max(open_parts, key=worth)
+        path.append(path[-1] | {best: path[-1][best] + 1})
+    return path
+
+
+def _measure(probe: Probe, budget: Budget) -> dict[Part, float]:
+    """The KL of packing each part alone."""
+    parts = [(index, side) for index in budget.layers for side in _LADDERS]
+    measured = {
+        part: probe.kl(replace(_EXACT, layers={part[0]: {part[1]: _PROBES[part[1]]}}))
+        for part in track(parts, "layers", console=Console(stderr=True), auto_refresh=False)
+    }
+    # A short text misses what a quiet layer does on another, so none is taken to be nearly free.
+    floor = 0.2 * float(np.median(list(measured.values())))
+    return {part: kl + floor for part, kl in measured.items()}
+
+
+def _write(path: Path, recipe: Recipe, config: Any, notes: list[str]) -> None:
+    match = {name: getattr(config, name) for name in _MATCH if hasattr(config, name)}
+    lines = [f"# {' '.join(note.split())}" for note in notes]
+    lines += [yaml.safe_dump({"match": match, "extends": "default", "key_signs": "none"}, sort_keys=False).strip(), "layers:"]
+    lines += [f"  {i}: {yaml.safe_dump(own, default_flow_style=True).strip()}" for i, own in recipe.layers.items()]
+    with path.open("x", encoding="utf-8") as file:
+        file.write("\n".join(lines) + "\n")
+
+
+def main(args: Namespace) -> None:
+    output = args.output or Path(f"{Path(args.model).name.lower()}.yaml")
+    if output.exists() or not output.parent.is_dir():
+        raise ValueError(f"cannot write {output}: choose an --output that is new, in a folder that exists")
+    if args.context < 2 * _SCORED:
+        raise ValueError(f"--context must be at least {2 * _SCORED}, so that tokens are packed")
+    text = inputs.read_text(args.text, args.dataset, args.split, args.column)
+    config, tokenizer = inputs.open_model(args.model, args.context)
+    tuning, held_out = inputs.token_windows(tokenizer, text, args.context, 2 * args.windows).chunk(2)
+    model = inputs.load_model(args.model, config, args.dtype, args.device)
+    probe = Probe(model, tuning)
+    budget = Budget(probe.prompts[0].fill(TurboQuantCache(model.config, "default")))
+    most = budget.ratio({(index, side): 0 for index in budget.layers for side in _LADDERS})
+    if args.ratio and args.ratio > most:
+        raise ValueError(f"this model's cache can be at most {most:.1f}x smaller: choose a lower --ratio")
+
+    path = plans(_measure(probe, budget), budget)
+    if args.ratio:
+        plan = path[bisect_left(path, True, key=lambda plan: budget.ratio(plan) < args.ratio) - 1]
+    else:
+        # The margin is for other texts, and for the probe's long steps, which keep more tokens exact.
+        found = bisect_left(path, True, key=lambda plan: probe.kl(_recipe(plan)) <= 0.6 * args.max_kl)
+        plan = path[min(found, len(path) - 1)]
+    recipe, ratio = _recipe(plan), budget.ratio(plan)
+
+    nearest = min((("quality", 3.4), ("default", 4.1), ("compact", 6.0)), key=lambda preset: abs(preset[1] - ratio))[0]
+    kl: dict[str, list[float]] = {"tuned": [], nearest: []}
+    for window in held_out:
+        recipes: dict[str, Any] = {"exact": _EXACT, "tuned": recipe, nearest: nearest}
+        caches = {name: TurboQuantCache(model.config, each) for name, each in recipes.items()}
+        scores = score_window(model, window, caches, args.context - _SCORED, STEP)
+        kl = {name: values + scores[name]["kl"] for name, values in kl.items()}
+    notes = [
+        f"Measured: tuned for {args.model} by `turboquant-hf tune`, on {args.windows} windows of {args.context} tokens.",
+        f"{ratio:.2f}x smaller than bf16 at {RATIO_TOKENS} tokens.",
+        f"Mean KL on {args.windows} held-out windows: {np.mean(kl['tuned']):.5f}, against {np.mean(kl[nearest]):.5f} for `{nearest}`.",
+    ]
+    _write(output, recipe, config.get_text_config(decoder=True), notes)
+    print(*notes, f"written to {output}", sep="\n")
+    if args.max_kl and np.mean(kl["tuned"]) > args.max_kl:
+        sys.exit(f"the held-out KL is above {args.max_kl}: tune on more --windows, or ask for a lower --max-kl")

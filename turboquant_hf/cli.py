@@ -1,0 +1,128 @@
+"""The `turboquant-hf` command."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from tabulate import tabulate
+
+from turboquant_hf.selftest import check_kernels, run_self_test
+
+_DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_TASKS = ("single", "multi-key", "multi-value", "multi-query", "variable-tracking")
+_SUITES = ("attention", "logits", "encode", "vectors", "prefill", "decode", "memory", "startup")
+
+
+def _positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
+    def positive_number(text: str) -> Any:
+        if not 0 < (value := kind(text)) < float("inf"):
+            raise ValueError(text)
+        return value
+
+    return positive_number
+
+
+def _device(text: str) -> str:
+    try:
+        torch.empty(0, device=text)
+    except (RuntimeError, AssertionError, ImportError):
+        raise argparse.ArgumentTypeError(f"torch has no device {text!r} here") from None
+    return text
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("turboquant-hf", description="A packed KV cache for Hugging Face transformers.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    count = _positive(int)
+
+    def command(name: str, summary: str, dtype: str | None = None, model: str | None = None) -> Any:
+        sub = commands.add_parser(name, help=summary, description=summary, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+        sub.add_argument("--device", type=_device, default="cuda" if torch.cuda.is_available() else "cpu", help="where to run")
+        if dtype:
+            sub.add_argument("--model", required=model is None, default=model, help="a hub name or a folder")
+            sub.add_argument("--dtype", default=dtype, choices=("auto", "float32", "bfloat16", "float16"), help="of the model")
+        return sub
+
+    def takes_text(sub: Any, windows: int) -> None:
+        source = sub.add_mutually_exclusive_group()
+        source.add_argument("--dataset", default="Salesforce/wikitext:wikitext-2-raw-v1", help="NAME or NAME:SUBSET on the hub")
+        source.add_argument("--text", type=Path, help="a UTF-8 text, JSON Lines or Parquet file")
+        sub.add_argument("--split", default="test", help="of the data set")
+        sub.add_argument("--column", default="text", help="of the data set or table")
+        sub.add_argument("--context", type=count, default=2048, help="tokens a window")
+        sub.add_argument("--windows", type=count, default=windows, help="how many")
+
+    def compares(sub: Any, name: str) -> None:
+        choices = "auto, a preset, a recipe file, exact, fp8, quanto-4, quanto-2, hqq-4 or hqq-3; repeatable"
+        sub.add_argument("--cache", action="append", help=choices)
+        sub.add_argument("--output", type=Path, default=Path("runs") / name, help="the run's folder")
+
+    sub = command("demo", "find a fact in a long text, with the plain cache and with ours", "auto", _DEMO_MODEL)
+    sub.add_argument("--tokens", type=count, help="the text's length; 4096 if the model allows")
+    sub.add_argument("--recipe", default="auto", help="a preset or a recipe file")
+
+    command("selftest", "check this device's kernels against the reference, and the method against theory")
+
+    sub = command("perplexity", "perplexity and KL from the exact cache, through each cache", "float32")
+    takes_text(sub, 8)
+    compares(sub, "perplexity")
+    sub.add_argument("--prefill", type=count, help="tokens of a window before scoring starts; all but 256, or half")
+    sub.add_argument("--step", type=count, default=8, help="tokens fed at a time")
+
+    sub = command("needle", "retrieval over a grid of lengths and depths, through generate()", "auto")
+    compares(sub, "needle")
+    sub.add_argument("--task", action="append", choices=_TASKS, help="repeatable; single if left out")
+    sub.add_argument("--lengths", type=count, nargs="+", default=[1000, 2000], help="contexts, in tokens")
+    sub.add_argument("--depths", type=float, nargs="+", default=[0.0, 0.25, 0.5, 0.75, 1.0], help="0 is the start")
+    sub.add_argument("--samples", type=count, default=2, help="for each length and depth")
+    sub.add_argument("--seed", type=int, default=0, help="of the haystacks")
+    sub.add_argument("--question-after", action="store_true", help="ask only once the haystack is packed")
+
+    sub = command("tune", "write a recipe that spends a model's bits where they matter", "float32")
+    takes_text(sub, 2)
+    goal = sub.add_mutually_exclusive_group(required=True)
+    goal.add_argument("--ratio", type=_positive(float), help="times smaller than bf16, at 32,768 tokens")
+    goal.add_argument("--max-kl", type=_positive(float), help="mean KL to stay under, in nats")
+    sub.add_argument("--output", type=Path, help="the recipe file; named after the model if left out")
+
+    sub = command("bench", "check the kernels, then time them beside the baselines")
+    sub.add_argument("--suite", action="append", choices=_SUITES, help="repeatable; all if left out")
+    sub.add_argument("--quick", action="store_true", help="fewer cases and shorter timings")
+    sub.add_argument("--only", default="", help="run the cases whose name contains this")
+    sub.add_argument("--output", type=Path, default=Path("runs/bench"), help="the run's folder")
+
+    sub = commands.add_parser("kernels", help="compile the Triton kernels with no GPU, and report what they cost")
+    sub.add_argument("--target", action="append", choices=("sm_80", "sm_89", "sm_90", "gfx942"), help="repeatable")
+    sub.add_argument("--recipe", default="default")
+    sub.add_argument("--width", type=count, default=128, help="of a head")
+    sub.add_argument("--masked", action="store_true", help="with a padding mask")
+    return parser
+
+
+def _selftest(args: argparse.Namespace) -> None:
+    rows = check_kernels(torch.device(args.device))
+    print(tabulate(rows, "keys", floatfmt=".1e"), "\n\nTurboQuant_prod, 3 bits, width 128:")
+    print(tabulate(run_self_test().items(), floatfmt=".5f"))
+    if not all(row["passed"] for row in rows):
+        sys.exit(f"FAILED: the kernels on {args.device} disagree with the reference")
+    print(f"The kernels on {args.device} agree with the reference.")
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    # The newest transformers prefers `cache=`, which the oldest that we support does not know.
+    warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
+    module = "kernel_report" if args.command == "kernels" else args.command
+    try:
+        (_selftest if module == "selftest" else import_module(f"turboquant_hf.eval.{module}").main)(args)
+    except ModuleNotFoundError as error:
+        sys.exit(f"turboquant-hf {args.command}: {error}; install this package with its [eval] extra")
+    except (ValueError, OSError) as error:
+        sys.exit(f"turboquant-hf {args.command}: {' '.join(str(error).split())}")
+    except KeyboardInterrupt:
+        sys.exit(130)
