@@ -19,7 +19,8 @@ append = reference.append
 # Starting the layer sets that pool's size, which is torch's to choose.
 _torch_threads = torch.get_num_threads()
 numba.get_num_threads()
-torch.set_num_threads(_torch_threads)
+if torch.get_num_threads() != _torch_threads:
+    torch.set_num_threads(_torch_threads)
 
 # Without OpenMP or TBB, Numba aborts the process when two threads launch at once.
 _launching = threading.Lock()

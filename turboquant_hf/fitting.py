@@ -94,6 +94,11 @@ def fitted_basis(layout: Layout, keys: Tensor, queries: Tensor | None, seed: int
 def encoder_for(layout: Layout, basis: Tensor, importance: Tensor) -> Encoder:
     """The inverse of a basis as stored, so that rounding it costs nothing. It is not worth its bytes to keep."""
     basis = basis.float()
-    matrix = torch.linalg.inv_ex(basis[:, :, : layout.padded]).inverse
+    square = basis[:, :, : layout.padded]
+    if basis.is_cpu and layout.padded > 128:
+        # Once torch.set_num_threads has been called, MKL's batched LU of larger matrices fails or hangs.
+        matrix = torch.stack([torch.linalg.inv_ex(one).inverse for one in square.flatten(0, 1)]).view_as(square)
+    else:
+        matrix = torch.linalg.inv_ex(square).inverse
     has_projection = layout.sketch and layout.method != "polar"
     return Encoder(matrix, importance, (basis[:, :, layout.padded :] @ matrix).mT if has_projection else None)
