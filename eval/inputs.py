@@ -35,8 +35,12 @@ class Contender:
     make: Callable[[], Any]
 
 
-def contender(name: str, config: Any) -> Contender:
-    """`exact`, a baseline, `auto` (the recipe a cache picks by itself), a preset or a recipe file."""
+def contender(name: str, config: Any, aligned: bool = False) -> Contender:
+    """`exact`, a baseline, `auto` (the recipe a cache picks by itself), a preset or a recipe file.
+
+    quanto does far better on keys with groups along the tokens, but can form those only if it is
+    `aligned`: always given a multiple of 64 tokens to quantize.
+    """
     if name.lower() == "exact":
         return Contender("exact", {}, lambda: DynamicCache(config=config))
     if name.lower() in BASELINES:
@@ -45,6 +49,8 @@ def contender(name: str, config: Any) -> Contender:
             raise ValueError(f"baseline {name} needs {package}: install this package with its [baselines] extra")
         if package is None and not hasattr(cache_utils, "Fp8QuantizedLayer"):
             raise ValueError("this version of transformers has no fp8 cache: upgrade transformers")
+        if aligned and settings["backend"] == "quanto":
+            settings = {**settings, "axis_key": -1}
         made = Contender(name.lower(), settings, lambda: QuantizedCache(config=config, **settings))
     elif name == "auto" or Path(name).expanduser().is_file() or Recipe.is_shipped(name):
         recipe = TurboQuantCache(config, None if name == "auto" else name).recipe
@@ -56,9 +62,9 @@ def contender(name: str, config: Any) -> Contender:
     return made
 
 
-def contenders(names: list[str] | None, config: Any) -> list[Contender]:
+def contenders(names: list[str] | None, config: Any, aligned: bool = False) -> list[Contender]:
     """The exact cache, then each of those named, once."""
-    return list({entry.name: entry for entry in (contender(name, config) for name in ["exact", *(names or ["auto"])])}.values())
+    return list({entry.name: entry for entry in (contender(name, config, aligned) for name in ["exact", *(names or ["auto"])])}.values())
 
 
 def cache_bytes(cache: Any) -> int:

@@ -54,7 +54,7 @@ def main(args: Namespace) -> None:
         raise ValueError(f"--prefill must leave a token to score: give 1 to {args.context - 2}, or a longer --context")
     text = inputs.read_text(args.text, args.dataset, args.split, args.column)
     config, tokenizer = inputs.open_model(args.model, args.context)
-    contenders = inputs.contenders(args.cache, config)
+    contenders = inputs.contenders(args.cache, config, aligned=prefill % 64 == 128 % args.step == 0)
     windows = inputs.token_windows(tokenizer, text, args.context, args.windows)
     settings = {name: getattr(args, name) for name in ("model", "context", "windows", "step", "dtype")}
     settings |= {"prefill": prefill, "tokens_sha256": hashlib.sha256(windows.numpy().tobytes()).hexdigest()}

@@ -91,9 +91,9 @@ def quantize(layout: Layout, z: Tensor, encoder: Encoder, words: Tensor, offset:
 def transform(vectors: Tensor, means: Tensor, encoder: Encoder, offset: int) -> Tensor:
     """`(vectors - means) @ encoder.matrix`, the first step of `encode`."""
     batch, heads, tokens, width = vectors.shape
-    centred = encoder.matrix.new_zeros(batch, heads, pages_for(offset + tokens), PAGE, width)
+    centred = encoder.matrix.new_empty(batch, heads, pages_for(offset + tokens), PAGE, width)
     used = centred.flatten(2, 3).narrow(2, offset, tokens).copy_(vectors)
-    centred -= means[..., None, :width]
+    centred -= means[..., None, :width].to(centred.dtype)
     return used @ encoder.matrix[..., :width, :]
 
 

@@ -16,20 +16,18 @@ _FLOOR = 1e-6
 def second_moment(vectors: Tensor, valid: Tensor) -> Tensor:
     """[batch, heads, width, width] from vectors [batch, heads, n, width], of which `valid` [batch, n] count.
 
-    It is shrunk toward its diagonal, the more the fewer vectors it rests on, and is always
-    positive definite. Without a usable vector it is the identity.
+    It is scaled to a mean diagonal of 1 and shrunk toward that diagonal, the more the fewer vectors
+    it rests on. It is always positive definite: without usable vectors it is the identity.
     """
     width = vectors.shape[-1]
-    vectors = vectors.float().where(valid[:, None, :, None], 0).nan_to_num(0, 0, 0)
-    size = vectors.abs().amax((2, 3), keepdim=True)
-    vectors /= size.clamp_min(1e-30)
-    count = valid.sum(-1)[:, None, None, None]
-    moment = vectors.mT @ vectors / count.clamp_min(1)
+    vectors, count = vectors * valid[:, None, :, None].float(), valid.sum(-1)[:, None, None, None]
+    moment = vectors.mT @ vectors
+    size = moment.diagonal(dim1=2, dim2=3).mean(-1)[..., None, None]
+    moment /= size
     diagonal, identity = moment.diagonal(dim1=2, dim2=3).diag_embed(), torch.eye(width, device=vectors.device)
     scarcity = (width / (width + 4 * count)) ** 2
-    floor = diagonal.sum((2, 3), keepdim=True) / width * (_FLOOR + scarcity**3)
-    moment = torch.lerp(moment, diagonal, (_SHRINKAGE + scarcity).clamp_max(1)) + floor * identity
-    return moment.where(size > 0, identity)
+    moment = torch.lerp(moment, diagonal, (_SHRINKAGE + scarcity).clamp_max(1)) + (_FLOOR + scarcity**3) * identity
+    return moment.where((size > 1e-30) & size.isfinite(), identity)
 
 
 @cache

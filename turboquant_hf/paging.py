@@ -15,16 +15,17 @@ from turboquant_hf.pages import Pages, Split, Tokens, pages_for
 _ENCODE_BLOCK = 16
 
 
-def page_means(vectors: Tensor, valid: Tensor, layout: Layout) -> Tensor:
-    """[batch, heads, pages, padded] in bf16, over the valid ones of vectors that start a page."""
-    means = []
-    for part, counted in zip(vectors.split(_ENCODE_BLOCK * PAGE, 2), valid.split(_ENCODE_BLOCK * PAGE, 1), strict=True):
-        spare = -part.shape[2] % PAGE
-        part = torch.nn.functional.pad(part.where(counted[:, None, :, None], 0), (0, layout.padded - layout.width, 0, spare))
-        counts = torch.nn.functional.pad(counted, (0, spare)).unflatten(1, (-1, PAGE)).sum(-1).clamp_min(1)
-        means.append(part.unflatten(2, (-1, PAGE)).sum(3, dtype=torch.float32) / counts[:, None, :, None])
-    # A NaN stays in its own token's scale, where it cannot spoil the rest of the page.
-    return torch.cat(means, 2).nan_to_num(0, 0, 0).bfloat16()
+def mean(vectors: Tensor, valid: Tensor, layout: Layout) -> Tensor:
+    """Of the valid [batch, ..., n] among vectors [batch, heads, ..., n, width]: [batch, heads, ..., padded] in bf16."""
+    shares = (valid / valid.sum(-1, keepdim=True).clamp_min(1))[:, None, ..., None, :]
+    # A NaN stays in its own token's scale, where it cannot spoil other tokens.
+    means = (shares @ vectors.float())[..., 0, :].nan_to_num(0, 0, 0)
+    return torch.nn.functional.pad(means, (0, layout.padded - layout.width)).bfloat16()
+
+
+def _page_means(vectors: Tensor, valid: Tensor, layout: Layout) -> Tensor:
+    blocks = zip(vectors.split(_ENCODE_BLOCK * PAGE, 2), valid.split(_ENCODE_BLOCK * PAGE, 1), strict=True)
+    return torch.cat([mean(x.unflatten(2, (-1, PAGE)), counted.unflatten(1, (-1, PAGE)), layout) for x, counted in blocks], 2)
 
 
 def _slab(layout: Layout, like: Tensor, pages: int) -> Tensor:
@@ -43,22 +44,22 @@ def _extended(old: Tensor, new: Tensor) -> Tensor:
     return torch.cat([old.expand(*new.shape[:2], *old.shape[2:]), new], 2) if old.shape[2] else new.contiguous()
 
 
-def open_segment(pages: Pages, basis: tuple[Tensor, Tensor] | None, mean: Tensor | None) -> Pages:
+def open_segment(pages: Pages, basis: tuple[Tensor, Tensor] | None, centre: Tensor | None) -> Pages:
     """Begin a segment at the next page, with a new basis and importance, a new mean, or both."""
     pages = replace(pages, starts=(*pages.starts, pages_for(pages.end)))
     if basis:
         pages = replace(pages, bases=_extended(pages.bases, basis[0]), importance=_extended(pages.importance, basis[1]))
-    return pages if mean is None else replace(pages, means=_extended(pages.means, mean))
+    return pages if centre is None else replace(pages, means=_extended(pages.means, centre))
 
 
 def encode(pages: Pages, vectors: Tensor, valid: Tensor, slab_pages: int) -> Pages:
-    """Pack vectors [batch, heads, tokens, width] that follow the last token, into the last segment."""
+    """Pack vectors [batch, heads, tokens, width] that follow the last token and end a page, into the last segment."""
     layout, start, end = pages.layout, pages.end, pages.end + vectors.shape[2]
     missing, opened = pages_for(end) - pages.slab_starts[-1], -start % PAGE
     slabs = [_slab(layout, vectors, min(slab_pages, missing - done)) for done in range(0, missing, slab_pages)]
     pages = replace(pages, slabs=(*pages.slabs, *slabs), end=end)
     if layout.method == "fitted" and opened < end - start:
-        pages = replace(pages, means=_extended(pages.means, page_means(vectors[:, :, opened:], valid[:, opened:], layout)))
+        pages = replace(pages, means=_extended(pages.means, _page_means(vectors[:, :, opened:], valid[:, opened:], layout)))
 
     encoder = encoder_for(layout, pages.bases[:, :, -1], pages.importance[:, :, -1])
     for block in range(start // PAGE, pages_for(end), _ENCODE_BLOCK):

@@ -217,7 +217,7 @@ class Store:
                 if start < boundary:
                     pages = paging.encode(pages, side.window(start, boundary), typical[:, start:boundary], slab_pages)
                 is_keys = side is self.sides[0]
-                queries = self._query_sample(query, valid, 8 * _FIT_QUERIES, spread=True) if is_keys else None
+                queries = self._query_sample(query, valid, 4 * _FIT_QUERIES, spread=True) if is_keys else None
                 pages = self._open_segment(side, pages, typical, queries)
             pages = paging.encode(pages, side.window(pages.end, end), typical[:, pages.end : end], slab_pages)
             candidates = side.exact[:, :, : side.slot(end)]
@@ -246,16 +246,14 @@ class Store:
             query_moment = fitting.second_moment(*queries) if queries else None
             basis = fitting.fitted_basis(layout, self._covariance(side, typical, layout), query_moment, seed)
             return paging.open_segment(pages, basis, None)
-        mean = vectors.new_zeros(*vectors.shape[:2], 1, layout.padded, dtype=torch.bfloat16)
-        if layout.method == "centred":
-            counts = torch.nn.functional.pad(valid, (0, -valid.shape[1] % PAGE)).unflatten(1, (-1, PAGE)).sum(-1)
-            shares = counts / counts.sum(-1, keepdim=True).clamp_min(1)
-            mean = (shares[:, None, None] @ paging.page_means(vectors, valid, layout).float()).bfloat16()
+        # The published methods subtract nothing.
+        recent = slice(-_FIT_TOKENS.stop, None)
+        vectors, valid = vectors[:, :, recent], valid[:, recent]
+        mean = paging.mean(vectors, valid & (layout.method == "centred"), layout)[:, :, None]
         if pages.starts:
             return paging.open_segment(pages, None, mean)
         if layout.method == "published" and len(layout.index_groups) > 1:
-            recent = slice(-_FIT_TOKENS.stop, None)
-            moment = fitting.second_moment(vectors[:, :, recent], valid[:, recent])
+            moment = fitting.second_moment(vectors, valid)
             return paging.open_segment(pages, fitting.outlier_basis(layout, moment, seed), mean)
         return paging.open_segment(pages, fitting.shared_basis(layout, seed, vectors.device), mean)
 
@@ -267,9 +265,10 @@ class Store:
         stride = -(-count * PAGE // _FIT_TOKENS.stop)
         vectors = attention.dequantize(side, Span(start, self.length))[:, :, : count * PAGE]
         vectors = vectors.unflatten(2, (count, -1))[:, :, ::stride]
-        valid = typical[:, start : start + count * PAGE].unflatten(1, (count, -1))[:, ::stride].flatten(1)
-        means = paging.page_means(vectors.flatten(2, 3), valid, layout)[..., None, : layout.width]
-        return fitting.second_moment((vectors.float() - means).flatten(2, 3), valid)
+        valid = typical[:, start : start + count * PAGE].unflatten(1, (count, -1))[:, ::stride]
+        vectors = vectors.float()
+        centred = vectors - paging.mean(vectors, valid, layout)[..., None, : layout.width].float()
+        return fitting.second_moment(centred.flatten(2, 3), valid.flatten(1))
 
     def _choose_pins(self, start: int, end: int, query: Tensor | None, valid: Tensor, is_first: Tensor) -> tuple[Tensor, Tensor]:
         """Among the pins and the tokens about to be packed, those that recent queries attend to most.
@@ -286,11 +285,12 @@ class Store:
         scores = torch.zeros_like(positions, dtype=torch.float32)
         if self.recipe.pinned and (sample := self._query_sample(query, valid, 3 * _PIN_QUERIES, spread=False)):
             vectors = keys.exact[:, :, : keys.slot(end)]
-            if not keys.pages:  # exact keys sit at their positions
+            if not keys.pages and start:  # exact keys sit at their positions
                 vectors = vectors.gather(2, (index - keys.start).clamp_min(0)[..., None].expand(-1, -1, -1, vectors.shape[3]))
+            bias, shares = scores.masked_fill(~usable, -1e30), sample[1][:, None] / sample[1].shape[1]
             for head in range(heads):  # one at a time, since a long prompt has many candidates
-                logits = (sample[0][:, head] * self.query_scale @ vectors[:, head].float().mT).masked_fill(~usable[:, head, None], -torch.inf)
-                scores[:, head] = logits.softmax(-1).where(sample[1][..., None], 0).nan_to_num().mean(1)
+                logits = bias[:, head, None].baddbmm(sample[0][:, head], vectors[:, head].float().mT, alpha=self.query_scale)
+                scores[:, head, None] = (shares @ logits.softmax(-1)).nan_to_num()
         if self.pin_scores is not None:
             scores[..., :count] = (scores[..., :count] + self.pin_scores) / 2
         scores[..., count:].masked_fill_(is_first[:, None, start:end], torch.inf)
