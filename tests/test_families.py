@@ -1,0 +1,128 @@
+"""Model families, each as a tiny random-weight model."""
+
+import pytest
+import torch
+from helpers import DEVICE, FINE, TINY, against_exact, error, feed, packed_tokens, paths, random_tokens, tiny_config, tiny_model
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoModelForSeq2SeqLM, DynamicCache, EncoderDecoderCache
+
+from turboquant_hf import TurboQuantCache
+
+SIZES = [430, *[1] * 12, 4, 450, 1, 1]  # two turns, each past the sliding windows
+ALTERNATING = {"sliding_window": 300, "layer_types": ["sliding_attention", "full_attention"]}
+NO_HEAD_FIELDS = {"head_dim": "omit", "num_key_value_heads": "omit"}
+GEMMA4 = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 64, "vocab_size_per_layer_input": 128, "hidden_size_per_layer_input": 8}
+LINEAR = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+LATENT = {"kv_lora_rank": 64, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16, "head_dim": "omit"}
+MAMBA = {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 64}
+FAMILIES = {
+    "llama": ("fused", {}),
+    "mistral": ("fused", {"sliding_window": 300}),
+    "qwen2": ("fused", {}),
+    "qwen3": ("fused", {}),
+    "phi3": ("fused", {"head_dim": "omit"}),
+    "gpt2": ("fused", NO_HEAD_FIELDS),
+    "gpt_neox": ("fused", NO_HEAD_FIELDS),
+    "gemma2": ("packed, in steps", {**ALTERNATING, "attention": "eager", "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8}),
+    "gemma3_text": ("fused", {**ALTERNATING, "query_pre_attn_scalar": 8}),
+    "gemma4_text": ("fused", {**GEMMA4, "sliding_window": 300, "layer_types": ALTERNATING["layer_types"] * 2}),
+    "gpt_oss": ("packed, in steps", {**ALTERNATING, "num_local_experts": 2, "num_experts_per_tok": 2}),
+    "mixtral": ("fused", {"num_local_experts": 2, "num_experts_per_tok": 2}),
+    "qwen3_5_text": ("fused", {**LINEAR, "layer_types": ["linear_attention", "full_attention"]}),
+    "falcon_h1": ("fused", MAMBA),
+    "deepseek_v3": ("dequantized", {**LATENT, "num_key_value_heads": 4}),
+}
+
+
+def build(family):
+    model = tiny_model(family, **FAMILIES[family][1])
+    for name, parameter in model.named_parameters():
+        if name.endswith("sinks"):
+            parameter.data.fill_(6)
+        if family == "gemma4_text" and name.endswith("q_norm.weight"):
+            parameter.data.fill_(0.3)  # it does not scale its logits
+    return model
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family(family, tmp_path):
+    model, tokens = build(family), random_tokens(2, sum(SIZES))
+    difference, cache = against_exact(model, tokens, SIZES)
+    assert 0 < difference < 0.03
+    assert paths(cache) == {FAMILIES[family][0]}
+    cache.save(tmp_path / "cache")
+    loaded = TurboQuantCache.load(tmp_path / "cache", model.config, device=DEVICE)
+    assert torch.equal(*(feed(model, tokens, each, [1, 200, 1]) for each in (cache, loaded)))
+
+
+def test_shared_layers_store_nothing_twice():
+    _, cache = against_exact(build("gemma4_text"), random_tokens(1, 431), [430, 1])
+    assert [index for index, row in enumerate(cache.layer_reports()) if row.nbytes] == [0, 1]
+
+
+@pytest.mark.parametrize("window", [100, 600])
+def test_a_sliding_layer_stops_growing(window):
+    model, tokens = tiny_model("mistral", sliding_window=window), random_tokens(1, 256)
+    cache, sizes = TurboQuantCache(model.config), []
+    for _ in range(40):
+        model(tokens, past_key_values=cache)
+        sizes.append(cache.nbytes)
+    dense = sum(row.dense_nbytes for row in cache.layer_reports())
+    assert max(sizes[20:]) <= max(sizes[:20]) < (1.25 if window == 100 else 0.7) * dense
+    assert bool(packed_tokens(cache)) == (window == 600)
+
+
+def test_speculation_past_a_sliding_window():
+    model, tokens = build("gemma3_text"), random_tokens(1, 20).repeat(1, 25)
+    cache = TurboQuantCache(model.config, FINE)
+    out = model.generate(tokens, past_key_values=cache, max_new_tokens=20, prompt_lookup_num_tokens=6, do_sample=False)
+    assert packed_tokens(cache) and torch.equal(out, model.generate(tokens, max_new_tokens=20, do_sample=False))
+    with pytest.raises(ValueError, match="sliding window has dropped"):
+        cache.crop(-300)
+    assert {layer.get_seq_length() for layer in cache.layers} == {519}
+
+
+def test_latent_attention_starves_neither_slot():
+    model = tiny_model("deepseek_v3", **{**LATENT, "kv_lora_rank": 512, "qk_rope_head_dim": 64}, num_key_value_heads=4)
+    _, cache = against_exact(model, random_tokens(1, 1101), [1100, 1], "default")
+    assert all(min(row.key_bits, row.value_bits) >= 4 for row in cache.layer_reports())
+
+
+def test_a_vision_language_models_decoder():
+    vision = {"model_type": "clip_vision_model", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text = {"model_type": "llama", **TINY}
+    config = AutoConfig.for_model("llava", text_config=text, vision_config={**vision, "image_size": 16, "patch_size": 4}, image_token_index=127)
+    model, tokens = AutoModelForImageTextToText.from_config(config).to(DEVICE).eval(), random_tokens(1, 400)
+    tokens[:, 10:26] = 127
+    settings = {"pixel_values": torch.randn(1, 3, 16, 16, device=DEVICE), "max_new_tokens": 8, "do_sample": False}
+    cache = TurboQuantCache(model.config, FINE)
+    assert torch.equal(model.generate(tokens, past_key_values=cache, **settings), model.generate(tokens, **settings))
+    assert paths(cache) == {"fused"}
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("family", ["bart", "t5"])
+def test_an_encoder_decoders_self_attention(family, wrapped):
+    bart = {"encoder_layers": 1, "decoder_layers": 2, "encoder_attention_heads": 2, "decoder_attention_heads": 4, "init_std": 0.15}
+    sizes = bart if family == "bart" else {"num_layers": 1, "num_decoder_layers": 2, "num_heads": 2, "d_kv": 32, "d_ff": 64}
+    config = AutoConfig.for_model(family, vocab_size=128, d_model=64, decoder_start_token_id=2, **sizes)
+    model = AutoModelForSeq2SeqLM.from_config(config).to(DEVICE).eval()
+    settings = {"decoder_input_ids": random_tokens(1, 400), "max_new_tokens": 6, "num_beams": 2, "output_logits": True, "return_dict_in_generate": True}
+    cache = TurboQuantCache(model.config, FINE)
+    given = EncoderDecoderCache(cache, DynamicCache()) if wrapped else cache
+    ours, exact = (model.generate(random_tokens(1, 30), **settings, **own) for own in ({"past_key_values": given}, {}))
+    assert 0 < error(torch.stack(ours.logits), torch.stack(exact.logits)) < 0.03
+    assert paths(cache) == {"fused"}
+
+
+def test_a_model_without_attention_is_refused():
+    with pytest.raises(ValueError, match="no attention layer"):
+        TurboQuantCache(tiny_config("mamba"))
+
+
+def test_attention_that_cannot_be_caught_gets_real_tensors_and_more_key_bits():
+    model = tiny_model(attention="flex_attention")
+    with torch.compiler.set_stance("force_eager"):
+        difference, cache = against_exact(model, random_tokens(1, 402), [400, 1, 1])
+        assert 0 < difference < 0.03 and paths(cache) == {"dequantized"}
+        _, cache = against_exact(model, random_tokens(1, 401), [400, 1], "default")
+    assert {row.key_bits for row in cache.layer_reports()} == {6}
