@@ -35,6 +35,23 @@ class Contender:
     make: Callable[[], Any]
 
 
+class _MatrixHQQLayer(cache_utils.HQQQuantizedLayer):
+    """HQQ unpacks 3 bits on axis 1 only from matrices. The groups are the same either way."""
+
+    def _quantize(self, tensor: Tensor, axis: int) -> Any:
+        return super()._quantize(tensor.flatten(0, -2), axis), tensor.shape
+
+    def _dequantize(self, quantized: Any) -> Tensor:
+        return super()._dequantize(quantized[0]).view(quantized[1])
+
+
+def _baseline(config: Any, settings: dict[str, Any]) -> Any:
+    cache = QuantizedCache(config=config, **settings)
+    if settings["backend"] == "hqq":
+        cache.layers = [_MatrixHQQLayer(layer.nbits, layer.axis_key, layer.axis_value) for layer in cache.layers]
+    return cache
+
+
 def contender(name: str, config: Any, aligned: bool = False) -> Contender:
     """`exact`, a baseline, `auto` (the recipe a cache picks by itself), a preset or a recipe file.
 
@@ -51,7 +68,7 @@ def contender(name: str, config: Any, aligned: bool = False) -> Contender:
             raise ValueError("this version of transformers has no fp8 cache: upgrade transformers")
         if aligned and settings["backend"] == "quanto":
             settings = {**settings, "axis_key": -1}
-        made = Contender(name.lower(), settings, lambda: QuantizedCache(config=config, **settings))
+        made = Contender(name.lower(), settings, lambda: _baseline(config, settings))
     elif name == "auto" or Path(name).expanduser().is_file() or Recipe.is_shipped(name):
         recipe = TurboQuantCache(config, None if name == "auto" else name).recipe
         made = Contender(name, recipe.settings(), lambda: TurboQuantCache(config, recipe))

@@ -109,7 +109,8 @@ def test_an_encoder_decoders_self_attention(family, wrapped):
     settings = {"decoder_input_ids": random_tokens(1, 400), "max_new_tokens": 6, "num_beams": 2, "output_logits": True, "return_dict_in_generate": True}
     cache = TurboQuantCache(model.config, FINE)
     given = EncoderDecoderCache(cache, DynamicCache()) if wrapped else cache
-    ours, exact = (model.generate(random_tokens(1, 30), **settings, **own) for own in ({"past_key_values": given}, {}))
+    plain = EncoderDecoderCache(DynamicCache(), DynamicCache())
+    ours, exact = (model.generate(random_tokens(1, 30), **settings, **own) for own in ({"past_key_values": given}, {"past_key_values": plain}))
     assert 0 < error(torch.stack(ours.logits), torch.stack(exact.logits)) < 0.03
     assert paths(cache) == {"fused"}
 

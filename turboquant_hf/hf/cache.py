@@ -48,8 +48,8 @@ class TurboQuantCache(Cache):
         self._max_cache_len = max_cache_len
 
         # transformers decides what each layer is, and we replace the kinds that we can pack.
-        layers = DynamicCache(config=config).layers
-        others = StaticCache(config, max_cache_len).layers if max_cache_len else layers
+        layers = DynamicCache(config=self.model.decoder).layers
+        others = StaticCache(self.model.decoder, max_cache_len).layers if max_cache_len else layers
         self.recipe.check_layers(self.model.fields.get("num_hidden_layers", len(layers)))
         for index, layer in enumerate(layers):
             window = getattr(layer, "sliding_window", None)
@@ -132,7 +132,7 @@ class _EncoderDecoderCache(TurboQuantCache, EncoderDecoderCache):
         TurboQuantCache.__init__(self, config, *args, **kwargs)
         decoder = object.__new__(TurboQuantCache)
         decoder.__dict__.update(self.__dict__)
-        EncoderDecoderCache.__init__(self, decoder, DynamicCache(config=config))
+        EncoderDecoderCache.__init__(self, decoder, DynamicCache(config=self.model.decoder))
 
     def check_dynamic_cache(self, method: str) -> None:
         """Both halves can repeat and select rows."""

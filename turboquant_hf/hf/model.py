@@ -1,8 +1,10 @@
 """What the cache needs to know about a model, read from its config alone."""
 
+import copy
 import json
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
@@ -33,6 +35,10 @@ class ModelFacts:
     def __init__(self, config: PreTrainedConfig) -> None:
         self.config = config if config.is_encoder_decoder else config.get_text_config(decoder=True)
         text = config.get_text_config(decoder=True)
+        if getattr(text, "num_decoder_layers", None):  # T5's `num_hidden_layers` is its encoder's
+            text = copy.copy(text)
+            text.num_hidden_layers = text.num_decoder_layers
+        self.decoder = text
         self.fields: dict[str, Any] = text.to_dict()
         self.fields |= {alias: self.fields[name] for alias, name in text.attribute_map.items() if name in self.fields}
         # A hub model has a name that means the same everywhere; a folder's name does not.
@@ -63,9 +69,12 @@ class ModelFacts:
         numbers = _numbers(self.fields)
         counts = {value for name, value in numbers if name.endswith(("head", "heads"))}
         widths = {value for name, value in numbers if "dim" in name or name in ("d_kv", "kv_lora_rank", "kv_channels")}
-        widths |= {value // count for name, value in numbers if name.endswith("hidden_size") for count in counts}
+        if not self.fields.get("head_dim"):
+            widths |= {value // count for name, value in numbers if name.endswith("hidden_size") for count in counts}
         widths.add(self.fields.get("qk_nope_head_dim", 0) + self.fields.get("qk_rope_head_dim", 0))
-        if counts and not any(count % keys.shape[1] == 0 for count in counts):
+        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        shards = range(1, torch.distributed.get_world_size() + 1) if is_distributed else (1,)
+        if counts and keys.shape[1] > 1 and not any(keys.shape[1] * shard in counts for shard in shards):
             raise ValueError(self.mismatch(f"it has no head count that gives the model's {keys.shape[1]} KV heads"))
         if counts and keys.shape[3] not in widths:
             raise ValueError(self.mismatch(f"it has no head width of {keys.shape[3]}, which the model's keys have"))

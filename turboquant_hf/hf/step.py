@@ -71,7 +71,7 @@ class EagerStep:
     def _exact(self, side: int) -> Tensor:
         if self.tracked and self.is_first:
             return self.tracked[side]
-        return self._run(lambda: (attention.dequantize(self.sides[side], self.span), self.layer.path))
+        return self._run(lambda: (attention.dequantize(self.sides[side], self.span), "dequantized" if self.sides[side].pages else "exact"))
 
     def _run(self, operation: Callable[..., tuple[Tensor, str]], *inputs: Tensor | None) -> Tensor:
         """An operation on the cache, which runs outside autograd and autocast."""
@@ -84,7 +84,9 @@ class EagerStep:
             with torch.no_grad():
                 result = self._run(operation, *(None if x is None else x.detach() for x in inputs))
             return _NoGradient.apply(result, *inputs, *self.tracked)
-        result, self.layer.path = operation(*inputs)
+        result, path = operation(*inputs)
+        if path != "exact":  # of a layer with one exact side, the other's path is reported
+            self.layer.path = path
         return result
 
     def _settle(self, query: Tensor | None, scale: float, visible: Callable[[], Tensor] | None) -> None:
@@ -137,10 +139,7 @@ class EagerStep:
         return out
 
     def dense(self, side: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        with torch.autocast(self.sides[side].exact.device.type, enabled=False):
-            out = self._widen(self._exact(side), 2, shape[2])
-        if self.sides[side].pages:
-            self.layer.path = "dequantized"
+        out = self._widen(self._exact(side), 2, shape[2])
         if self.layer.unsettled is self.ticket:
             self.layer.store.blind |= side == KEYS
             if side == VALUES:

@@ -1,0 +1,114 @@
+"""Saved caches."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import DEVICE, error, feed, packed_tokens, python, random_tokens, tiny_config, tiny_model
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from turboquant_hf import Recipe, TurboQuantCache
+from turboquant_hf.hf import saving
+
+DATA = Path(__file__).parent / "data"
+CONTINUE = """
+import sys, torch
+from helpers import *
+model = tiny_model()
+with torch.no_grad():
+    torch.save(feed(model, random_tokens(2, 1000), TurboQuantCache.load(sys.argv[1], model.config), [1, 990, 9]), sys.argv[2])
+"""
+
+
+@pytest.fixture
+def saved(tmp_path):
+    model = tiny_model()
+    cache = TurboQuantCache(model.config)
+    feed(model, random_tokens(2, 401), cache, [400, 1])
+    cache.save(tmp_path / "cache.safetensors")
+    return model, cache, tmp_path / "cache.safetensors"
+
+
+def rewrite(path, change):
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata()
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors, metadata)
+    save_file(tensors, path, metadata)
+
+
+def test_a_new_process_continues_through_a_refit_with_the_same_logits(saved, tmp_path):
+    model, cache, path = saved
+    python("-c", CONTINUE, path, tmp_path / "logits")
+    assert error(torch.load(tmp_path / "logits"), feed(model, random_tokens(2, 1000), cache, [1, 990, 9])) < 1e-5
+
+
+@pytest.mark.parametrize("length", [0, 20, 400])
+@pytest.mark.parametrize("recipe", ["paper-2.5", "polar", Recipe(value_bits="exact", layers={1: {"key_bits": [5, 2]}})])
+def test_every_kind_of_recipe_round_trips(tmp_path, recipe, length):
+    model = tiny_model(dtype=torch.bfloat16)
+    cache = TurboQuantCache(model.config, recipe)
+    if length:
+        model(random_tokens(1, length), past_key_values=cache)
+    cache.save(tmp_path / "cache")
+    loaded = TurboQuantCache.load(tmp_path / "cache", model.config)
+    assert loaded.recipe == cache.recipe
+    assert torch.equal(*(feed(model, random_tokens(1, 302), each, [1, 300, 1]) for each in (cache, loaded)))
+    assert packed_tokens(loaded)
+
+
+def test_a_file_of_format_1_decodes_as_it_did_when_written():
+    """Never regenerate these two files: they stand for what users have saved."""
+    config = tiny_config(num_hidden_layers=4, num_key_value_heads=1)
+    cache = TurboQuantCache.load(DATA / "format-1.safetensors", config, device=DEVICE)
+    for index, expected in enumerate(json.loads((DATA / "format-1.json").read_text())):
+        layer = cache.layers[index]
+        assert error(torch.stack([layer.keys, layer.values])[:, 0, 0, 5::60].cpu(), torch.tensor(expected)) < 5e-3
+    assert all(row.packed for row in cache.layer_reports())
+
+
+def test_a_failed_save_keeps_the_old_file(saved, monkeypatch):
+    _, cache, path = saved
+    before = path.read_bytes()
+
+    def fail(tensors, draft, metadata):
+        draft.write_bytes(b"half")
+        raise OSError("disk full")
+
+    monkeypatch.setattr(saving, "save_file", fail)
+    with pytest.raises(OSError, match="disk full"):
+        cache.save(path)
+    assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("kept", [0, 100, -1])
+def test_a_truncated_file(saved, kept):
+    model, _, path = saved
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(ValueError, match="truncated or damaged"):
+        TurboQuantCache.load(path, model.config)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda tensors, metadata: metadata.update(version="2"), "version 2 is newer"),
+        (lambda tensors, metadata: metadata.update(format="pt"), "not a saved TurboQuantCache"),
+        (lambda tensors, metadata: tensors.pop("layers.1.keys.means"), "damaged"),
+        (lambda tensors, metadata: tensors.update({"layers.0.keys.words": tensors["layers.0.keys.words"][1:]}), "contradicts"),
+        (lambda tensors, metadata: tensors["layers.0.keys.pins"].fill_(9999), "impossible positions"),
+    ],
+)
+def test_a_file_that_cannot_be_trusted(saved, change, cause):
+    model, _, path = saved
+    rewrite(path, change)
+    with pytest.raises(ValueError, match=cause):
+        TurboQuantCache.load(path, model.config)
+
+
+@pytest.mark.parametrize("change", [{"family": "qwen2"}, {"num_hidden_layers": 3}, {"head_dim": 16}, {"rope_theta": 5e5}])
+def test_another_models_cache(saved, change):
+    with pytest.raises(ValueError, match="another model's cache"):
+        TurboQuantCache.load(saved[2], tiny_config(**change))
