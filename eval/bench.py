@@ -14,10 +14,21 @@ from turboquant_hf.selftest import check_kernels
 _OPERATIONS = ("attention", "logits", "encode", "vectors")
 _MODELS = ("prefill", "decode")
 _PROCESSES = ("memory", "startup")
-_COLUMNS = {"case": "", "contender": "", "ms": ".4g", "spread": ".0%", "gb_per_s": ".1f", "speedup": ".2f", "prefill_peak_bytes": "", "peak_bytes": ""}
+_COLUMNS = {
+    "case": "",
+    "contender": "",
+    "ms": ".4g",
+    "spread": ".0%",
+    "gb_per_s": ".1f",
+    "speedup": ".2f",
+    "prefill_peak_bytes": "",
+    "peak_bytes": "",
+}
 
 
-def _work(args: Namespace, suites: list[str], device: torch.device) -> list[tuple[str, str, Callable[[], list[Row]]]]:
+def _work(
+    args: Namespace, suites: list[str], device: torch.device
+) -> list[tuple[str, str, Callable[[], list[Row]]]]:
     def timed(entries: Callable[[], list[timing.Entry]], rounds: int, memory: bool) -> list[Row]:
         return timing.compare(entries(), device, rounds, memory)
 
@@ -28,18 +39,28 @@ def _work(args: Namespace, suites: list[str], device: torch.device) -> list[tupl
             continue
         module, rounds = (bench_ops, 7) if suite in _OPERATIONS else (bench_models, 3)
         for case, entries in module.cases(suite, device, args.quick):
-            work.append((suite, case, partial(timed, entries, rounds, suite == "decode" and case.startswith("4096"))))
+            work.append(
+                (suite, case, partial(timed, entries, rounds, suite == "decode" and case.startswith("4096")))
+            )
     return [unit for unit in work if args.only in unit[1]]
 
 
 @torch.no_grad()
 def main(args: Namespace) -> None:
     device = torch.device(args.device)
-    suites = list(dict.fromkeys(args.suite or [*_OPERATIONS, *_MODELS, *_PROCESSES[: 0 if args.quick else 2]]))
+    suites = list(
+        dict.fromkeys(args.suite or [*_OPERATIONS, *_MODELS, *_PROCESSES[: 0 if args.quick else 2]])
+    )
     if not (work := _work(args, suites, device)):
         raise ValueError(f"no case's name contains {args.only!r}: leave out --only to see them all")
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-    run = Run(args.output, {"command": "bench", "device": name, "cases": [unit[:2] for unit in work]}, args.device)
+    name = (
+        torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    )
+    run = Run(
+        args.output, {"command": "bench", "device": name, "cases": [unit[:2] for unit in work]}, args.device
+    )
     if any((args.output / "predictions").iterdir()):
         print(f"Timings already in {args.output} are kept. For new ones, choose another --output.")
     if failed := [row for row in check_kernels(device) if not row["passed"]]:

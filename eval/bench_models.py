@@ -19,7 +19,15 @@ from turboquant_hf.eval.bench_ops import Case
 from turboquant_hf.eval.runs import Row
 from turboquant_hf.eval.timing import Entry
 
-_FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
+_FIELDS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "vocab_size",
+)
 SHAPES = {
     "SmolLM2-135M": (576, 1536, 30, 9, 3, 64, 49152),
     "Llama-3.1-8B": (4096, 14336, 32, 32, 8, 128, 128256),
@@ -34,7 +42,12 @@ def shape_for(device: torch.device) -> str:
 
 @cache
 def _model(shape: str, device: torch.device) -> Any:
-    config = LlamaConfig(**dict(zip(_FIELDS, SHAPES[shape], strict=True)), max_position_embeddings=2**18, eos_token_id=None, tie_word_embeddings=True)
+    config = LlamaConfig(
+        **dict(zip(_FIELDS, SHAPES[shape], strict=True)),
+        max_position_embeddings=2**18,
+        eos_token_id=None,
+        tie_word_embeddings=True,
+    )
     with device:
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
@@ -44,7 +57,9 @@ def _generate(model: Any, tokens: torch.Tensor, past: Any, new: int, **settings:
     model.generate(tokens, past_key_values=past, max_new_tokens=new, do_sample=False, **settings)
 
 
-def _decode(device: torch.device, context: int, batch: int, new: int, recipes: list[str], variant: str = "") -> list[Entry]:
+def _decode(
+    device: torch.device, context: int, batch: int, new: int, recipes: list[str], variant: str = ""
+) -> list[Entry]:
     """Caches start full of random vectors, which take as long to read as real ones."""
     model = _model(shape_for(device), device)
     config, settings = model.config, dict[str, Any](_SEARCHES.get(variant, {}))
@@ -55,7 +70,9 @@ def _decode(device: torch.device, context: int, batch: int, new: int, recipes: l
         padding = torch.arange(batch, device=device)[:, None] * context // (2 * batch)
         settings["attention_mask"] = (torch.arange(context + 1, device=device) >= padding).long()
     rows = batch * settings.get("num_beams", 1)
-    past = torch.randn(rows, config.num_key_value_heads, context, config.head_dim, device=device, dtype=model.dtype)
+    past = torch.randn(
+        rows, config.num_key_value_heads, context, config.head_dim, device=device, dtype=model.dtype
+    )
 
     def entry(name: str, role: str, make: Callable[[], Any], **own: Any) -> Entry:
         def fill() -> Any:
@@ -65,16 +82,28 @@ def _decode(device: torch.device, context: int, batch: int, new: int, recipes: l
                 getattr(filled.layers[index], "settle", int)()
             return filled
 
-        return Entry(name, lambda: partial(_generate, model, tokens, fill(), new, **settings, **own), role, new, held=inputs.cache_bytes(fill()))
+        return Entry(
+            name,
+            lambda: partial(_generate, model, tokens, fill(), new, **settings, **own),
+            role,
+            new,
+            held=inputs.cache_bytes(fill()),
+        )
 
     room = context + new + 8
     entries = [entry("DynamicCache", "baseline", inputs.contender("exact", config).make)]
     if variant != "speculation":  # which generate() does not allow with a StaticCache
-        entries.append(entry("StaticCache", "baseline", partial(StaticCache, config, room), disable_compile=True))
+        entries.append(
+            entry("StaticCache", "baseline", partial(StaticCache, config, room), disable_compile=True)
+        )
     entries += [entry(name, "ours", partial(TurboQuantCache, config, name)) for name in recipes]
     if device.type == "cuda" and not variant:
         entries.append(entry("StaticCache, compiled", "baseline", partial(StaticCache, config, room)))
-        entries.append(entry("default, compiled", "ours", partial(TurboQuantCache, config, "default", max_cache_len=room)))
+        entries.append(
+            entry(
+                "default, compiled", "ours", partial(TurboQuantCache, config, "default", max_cache_len=room)
+            )
+        )
     for name in ("fp8", "quanto-4", "hqq-4") if len(recipes) > 1 else ():
         with suppress(ValueError):  # not installed
             entries.append(entry(name, "peer", inputs.contender(name, config).make))
@@ -85,7 +114,13 @@ def _prefill(device: torch.device, context: int, chunk: int | None) -> list[Entr
     model = _model(shape_for(device), device)
     tokens = torch.randint(model.config.vocab_size, (1, context), device=device)
     return [
-        Entry(name, lambda make=inputs.contender(kind, model.config).make: partial(_generate, model, tokens, make(), 1, prefill_chunk_size=chunk), role)  # type: ignore[misc]
+        Entry(
+            name,
+            lambda make=inputs.contender(kind, model.config).make: partial(
+                _generate, model, tokens, make(), 1, prefill_chunk_size=chunk
+            ),
+            role,
+        )  # type: ignore[misc]
         for name, kind, role in (("DynamicCache", "exact", "baseline"), ("default", "default", "ours"))
     ]
 
@@ -93,7 +128,10 @@ def _prefill(device: torch.device, context: int, chunk: int | None) -> list[Entr
 def cases(suite: str, device: torch.device, quick: bool) -> Iterator[Case]:
     if suite == "prefill":
         for context, chunk in [(2048, None), (8192, None), (8192, 1024)][: 1 if quick else 3]:
-            yield f"{context} tokens" + f", chunks of {chunk}" * bool(chunk), partial(_prefill, device, context, chunk)
+            yield (
+                f"{context} tokens" + f", chunks of {chunk}" * bool(chunk),
+                partial(_prefill, device, context, chunk),
+            )
         return
     # Short contexts run long enough to include their packing and refits.
     plain = [(16, 1, 512), (512, 1, 512), (2048, 1, 128), (7900, 1, 32), (32768, 1, 16), (1024, 8, 32)]
@@ -103,7 +141,10 @@ def cases(suite: str, device: torch.device, quick: bool) -> Iterator[Case]:
     for context, batch, new in plain:
         yield f"{context} tokens, batch {batch}", partial(_decode, device, context, batch, new, ["default"])
     if not quick:
-        yield "4096 tokens, batch 1, every cache", partial(_decode, device, 4096, 1, 16, ["default", "quality", "compact", "paper"])
+        yield (
+            "4096 tokens, batch 1, every cache",
+            partial(_decode, device, 4096, 1, 16, ["default", "quality", "compact", "paper"]),
+        )
         for variant, batch in (("padded", 4), ("beams", 1), ("speculation", 1)):
             yield f"4096 tokens, {variant}", partial(_decode, device, 4096, batch, 16, ["default"], variant)
 
@@ -112,7 +153,11 @@ def _peaks(name: str, device: torch.device, context: int) -> Row:
     """Peak memory above the loaded model's: the process's on a CPU, and the allocator's on a GPU."""
     model, process, done = _model("cache-heavy", device), psutil.Process(), threading.Event()
     tokens = torch.randint(model.config.vocab_size, (1, context + 1), device=device)
-    used = partial(torch.cuda.memory_allocated, device) if device.type == "cuda" else lambda: process.memory_info().rss
+    used = (
+        partial(torch.cuda.memory_allocated, device)
+        if device.type == "cuda"
+        else lambda: process.memory_info().rss
+    )
     peaks, start = [0], used()
 
     def watch() -> None:
@@ -145,4 +190,6 @@ def fresh_process_case(suite: str, device: torch.device, quick: bool) -> tuple[s
     if suite == "startup":
         return "1024 tokens", partial(_in_fresh_processes, partial(_first_tokens, device=device))
     context = 8192 if quick else 32768
-    return f"{context} tokens, chunks of 256", partial(_in_fresh_processes, partial(_peaks, device=device, context=context))
+    return f"{context} tokens, chunks of 256", partial(
+        _in_fresh_processes, partial(_peaks, device=device, context=context)
+    )

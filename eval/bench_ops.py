@@ -40,7 +40,11 @@ class Shape:
 
     def cache(self, recipe: str) -> TurboQuantCache:
         heads = self.heads * self.group
-        sizes = {"num_attention_heads": heads, "num_key_value_heads": self.heads, "hidden_size": heads * self.width}
+        sizes = {
+            "num_attention_heads": heads,
+            "num_key_value_heads": self.heads,
+            "hidden_size": heads * self.width,
+        }
         return TurboQuantCache(LlamaConfig(num_hidden_layers=1, head_dim=self.width, **sizes), recipe)
 
     def mask(self, device: torch.device) -> Tensor | None:
@@ -52,16 +56,26 @@ class Shape:
         return mask.tril(self.tokens - self.queries)
 
 
-def _in_turn(name: str, role: str, call: Callable[..., object], make: Callable[[], Any], nbytes: int) -> Entry:
+def _in_turn(
+    name: str, role: str, call: Callable[..., object], make: Callable[[], Any], nbytes: int
+) -> Entry:
     copies = [make() for _ in range(min(-(-_WORKING_SET // nbytes), _MOST_COPIES))]
     return Entry(name, lambda: lambda: [call(*operands) for operands in copies], role, len(copies), nbytes)
 
 
-def _packed(shape: Shape, recipe: str, keys: Tensor, values: Tensor, call: Callable[..., object], share: float = 1) -> Entry:
+def _packed(
+    shape: Shape, recipe: str, keys: Tensor, values: Tensor, call: Callable[..., object], share: float = 1
+) -> Entry:
     cache, past = shape.cache(recipe), shape.tokens - shape.queries
     cache.update(keys[:, :, :past], values[:, :, :past], 0)
     nbytes = int(cache.nbytes * share)
-    return _in_turn(recipe, "ours", call, lambda: copy.deepcopy(cache).update(keys[:, :, past:], values[:, :, past:], 0), nbytes)
+    return _in_turn(
+        recipe,
+        "ours",
+        call,
+        lambda: copy.deepcopy(cache).update(keys[:, :, past:], values[:, :, past:], 0),
+        nbytes,
+    )
 
 
 def _attention(shape: Shape, recipes: list[str], device: torch.device) -> list[Entry]:
@@ -70,21 +84,40 @@ def _attention(shape: Shape, recipes: list[str], device: torch.device) -> list[E
     folded = query.view(shape.batch, shape.heads, -1, shape.width)
     folded_mask = mask if mask is None or shape.queries == 1 else mask.repeat(1, 1, shape.group, 1)
     grouped = partial(sdpa, query, attn_mask=mask, enable_gqa=True)
-    forms: dict[str, Callable[..., object]] = {"SDPA, group folded": partial(sdpa, folded, attn_mask=folded_mask)}
-    if shape.group > 1 and (mask is None or device.type == "cpu"):  # a GPU would copy K and V for each query head
+    forms: dict[str, Callable[..., object]] = {
+        "SDPA, group folded": partial(sdpa, folded, attn_mask=folded_mask)
+    }
+    if shape.group > 1 and (
+        mask is None or device.type == "cpu"
+    ):  # a GPU would copy K and V for each query head
         forms["SDPA, enable_gqa"] = grouped
-    dense = [_in_turn(name, "baseline", form, lambda: (keys.clone(), values.clone()), 2 * keys.nbytes) for name, form in forms.items()]
+    dense = [
+        _in_turn(name, "baseline", form, lambda: (keys.clone(), values.clone()), 2 * keys.nbytes)
+        for name, form in forms.items()
+    ]
     return dense + [_packed(shape, recipe, keys, values, grouped) for recipe in recipes]
 
 
 def _logits(shape: Shape, recipes: list[str], device: torch.device) -> list[Entry]:
-    keys, query = shape.vectors(shape.heads, shape.tokens, device), shape.vectors(shape.heads, shape.group, device)
+    keys, query = (
+        shape.vectors(shape.heads, shape.tokens, device),
+        shape.vectors(shape.heads, shape.group, device),
+    )
 
     def dense(dtype: torch.dtype, role: str) -> Entry:
         name, typed = f"{str(dtype).removeprefix('torch.')} keys", query.to(dtype)
-        return _in_turn(name, role, lambda k: typed @ k.mT, lambda: (keys.to(dtype, copy=True),), keys.numel() * dtype.itemsize)
+        return _in_turn(
+            name,
+            role,
+            lambda k: typed @ k.mT,
+            lambda: (keys.to(dtype, copy=True),),
+            keys.numel() * dtype.itemsize,
+        )
 
-    packed = [_packed(shape, recipe, keys, keys, lambda k, _: query @ k.transpose(2, 3), share=0.5) for recipe in recipes]
+    packed = [
+        _packed(shape, recipe, keys, keys, lambda k, _: query @ k.transpose(2, 3), share=0.5)
+        for recipe in recipes
+    ]
     return [dense(torch.float32, "baseline"), dense(torch.bfloat16, "peer"), *packed]
 
 
@@ -102,12 +135,25 @@ def _encode(shape: Shape, recipes: list[str], device: torch.device) -> list[Entr
 
 def _vectors(count: int, operation: str, device: torch.device) -> list[Entry]:
     x, query = torch.randn(count, 128, device=device), torch.randn(128, device=device)
-    entries = [Entry("float32 product", lambda: lambda: x @ query, "baseline" if operation == "inner_product" else "peer", nbytes=x.nbytes)]
+    entries = [
+        Entry(
+            "float32 product",
+            lambda: lambda: x @ query,
+            "baseline" if operation == "inner_product" else "peer",
+            nbytes=x.nbytes,
+        )
+    ]
     for name, qjl in (("3 bits + QJL", True), ("3 bits", False)):
         quantizer = TurboQuant(TurboQuantConfig(128, 3, qjl))
         packed = quantizer.compress(x)
-        call = partial(quantizer.compress, x) if operation == "compress" else partial(quantizer.inner_product, query, packed)
-        entries.append(Entry(name, lambda call=call: call, nbytes=x.nbytes if operation == "compress" else packed.nbytes))  # type: ignore[misc]
+        call = (
+            partial(quantizer.compress, x)
+            if operation == "compress"
+            else partial(quantizer.inner_product, query, packed)
+        )
+        entries.append(
+            Entry(name, lambda call=call: call, nbytes=x.nbytes if operation == "compress" else packed.nbytes)
+        )  # type: ignore[misc]
     return entries
 
 
@@ -127,7 +173,9 @@ def cases(suite: str, device: torch.device, quick: bool) -> Iterator[Case]:
         yield str(base), partial(_attention, base, main if quick else presets(), device)
         varied = [replace(base, tokens=tokens, batch=1) for tokens in (128, 1024, 4096, 131072)]
         varied += [replace(short, batch=batch) for batch in (8, 32)] + [replace(short, batch=8, padded=True)]
-        varied += [replace(short, width=width) for width in (64, 96, 256)] + [replace(short, group=group) for group in (1, 8)]
+        varied += [replace(short, width=width) for width in (64, 96, 256)] + [
+            replace(short, group=group) for group in (1, 8)
+        ]
         varied += [replace(short, queries=queries) for queries in (5, 16, 512)]
         for shape in varied:
             yield str(shape), partial(_attention, shape, main[:1] if quick else fused, device)

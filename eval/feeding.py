@@ -81,14 +81,18 @@ def divergence(exact: Tensor, other: Tensor) -> Tensor:
     return (exact.exp() * (exact - other)).where(exact > -torch.inf, 0).sum(-1).clamp_min(0)
 
 
-def score_window(model: Any, window: Tensor, caches: dict[str, Any], prefill: int, step: int) -> dict[str, dict[str, list[float]]]:
+def score_window(
+    model: Any, window: Tensor, caches: dict[str, Any], prefill: int, step: int
+) -> dict[str, dict[str, list[float]]]:
     """Each cache's `nll`, `kl` and `agrees` for the tokens of `window` that follow position `prefill`.
 
     The caches run in step with the first, which is the exact one, and no logits are kept.
     """
     window = window[None].to(model.device)
     prompt = Prompt(model, window[:, :prefill])
-    streams = [stepped_logits(model, window[:, prefill:-1], prompt.fill(cache), step) for cache in caches.values()]
+    streams = [
+        stepped_logits(model, window[:, prefill:-1], prompt.fill(cache), step) for cache in caches.values()
+    ]
     del prompt
     scores: dict[str, dict[str, list[float]]] = {name: {"nll": [], "kl": [], "agrees": []} for name in caches}
     for targets, *logits in zip(window[0, prefill + 1 :].split(step), *streams, strict=True):

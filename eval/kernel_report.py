@@ -13,7 +13,9 @@ from turboquant_hf.recipe import Recipe
 from turboquant_hf.store import LATEST_FIT, Store
 
 
-def kernel_reports(target: str, recipe: str = "default", width: int = 128, masked: bool = False) -> list[offline.KernelReport]:
+def kernel_reports(
+    target: str, recipe: str = "default", width: int = 128, masked: bool = False
+) -> list[offline.KernelReport]:
     """For a bf16 decode step with groups of four query heads."""
     vectors = torch.randn(2, 2, LATEST_FIT, width, generator=torch.Generator().manual_seed(0)).bfloat16()
     store = Store(Recipe.load(recipe))
@@ -40,6 +42,12 @@ def kernel_reports(target: str, recipe: str = "default", width: int = 128, maske
 
 
 def main(args: Namespace) -> None:
-    reports = [report for target in args.target or offline.TARGETS for report in kernel_reports(target, args.recipe, args.width, args.masked)]
+    reports = [
+        report
+        for target in args.target or offline.TARGETS
+        for report in kernel_reports(target, args.recipe, args.width, args.masked)
+    ]
     headers = [name.replace("_", " ") for name in offline.KernelReport._fields]
-    print(f"Triton {triton.__version__}. Compiled, not run.\n\n{tabulate(reports, headers, 'github', floatfmt='.2f')}")
+    print(
+        f"Triton {triton.__version__}. Compiled, not run.\n\n{tabulate(reports, headers, 'github', floatfmt='.2f')}"
+    )

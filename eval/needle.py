@@ -17,7 +17,11 @@ _TOKENS_PER_ANSWER = 12
 
 def answer(model: Any, tokenizer: Any, tokens: torch.Tensor, cache: Any, answers: int) -> str:
     """Greedy text after `tokens`, of which the cache may hold some already."""
-    settings = {"max_new_tokens": _TOKENS_PER_ANSWER * answers, "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
+    settings = {
+        "max_new_tokens": _TOKENS_PER_ANSWER * answers,
+        "do_sample": False,
+        "pad_token_id": tokenizer.eos_token_id,
+    }
     out = model.generate(tokens, attention_mask=torch.ones_like(tokens), past_key_values=cache, **settings)
     return tokenizer.decode(out[0, tokens.shape[1] :], skip_special_tokens=True)
 
@@ -26,7 +30,12 @@ def _score(trials: list[Row], name: str) -> Row:
     """The share of answers found, with Wilson's 95% interval."""
     found = [expected in trial["outputs"][name] for trial in trials for expected in trial["answers"]]
     interval = binomtest(sum(found), len(found)).proportion_ci(method="wilson")
-    return {"score": sum(found) / len(found), "low": float(interval.low), "high": float(interval.high), "answers": len(found)}
+    return {
+        "score": sum(found) / len(found),
+        "low": float(interval.low),
+        "high": float(interval.high),
+        "answers": len(found),
+    }
 
 
 def main(args: Namespace) -> None:
@@ -40,7 +49,12 @@ def main(args: Namespace) -> None:
     for task in tasks:
         haystacks.make_sample(tokenizer, task, lengths[0] - room, 0, "")
     settings = {name: getattr(args, name) for name in ("model", "samples", "seed", "question_after", "dtype")}
-    settings |= {"tasks": tasks, "lengths": lengths, "depths": depths, "caches": {c.name: c.settings for c in contenders}}
+    settings |= {
+        "tasks": tasks,
+        "lengths": lengths,
+        "depths": depths,
+        "caches": {c.name: c.settings for c in contenders},
+    }
     run = Run(args.output, {"command": "needle", **settings}, args.device)
     model = cache(lambda: inputs.load_model(args.model, config, args.dtype, run.device))
     units = list(product(tasks, lengths, depths, range(args.samples)))
@@ -55,15 +69,30 @@ def main(args: Namespace) -> None:
             used = haystack.fill(entry.make()) if haystack else entry.make()
             outputs[entry.name] = answer(loaded, tokenizer, tokens, used, len(sample.answers))
             shares[entry.name] = inputs.packed_share(used)
-        return {"task": task, "length": length, "depth": depth, "answers": sample.answers, "outputs": outputs, "packed_share": shares}
+        return {
+            "task": task,
+            "length": length,
+            "depth": depth,
+            "answers": sample.answers,
+            "outputs": outputs,
+            "packed_share": shares,
+        }
 
     if not (trials := run.complete(len(units), work, "haystacks")):
         return
     rows = []
     for task, entry in product(tasks, contenders):
         own = [trial for trial in trials if trial["task"] == task]
-        cells = [[[t for t in own if (t["length"], t["depth"]) == (length, depth)] for length in lengths] for depth in depths]
-        row = {"task": task, "cache": entry.name, **_score(own, entry.name), "exact_score": _score(own, "exact")["score"]}
+        cells = [
+            [[t for t in own if (t["length"], t["depth"]) == (length, depth)] for length in lengths]
+            for depth in depths
+        ]
+        row = {
+            "task": task,
+            "cache": entry.name,
+            **_score(own, entry.name),
+            "exact_score": _score(own, "exact")["score"],
+        }
         row["packed_share"] = sum(trial["packed_share"][entry.name] for trial in own) / len(own)
         row |= {"lengths": lengths, "depths": depths}
         rows.append(row | {"grid": [[_score(cell, entry.name)["score"] for cell in line] for line in cells]})

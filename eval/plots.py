@@ -18,7 +18,9 @@ def _saved(draw: Callable[[Figure, list[Row]], None]) -> Callable[[list[Row], Pa
     @wraps(draw)
     def plot(rows: list[Row], path: Path, title: str) -> None:
         # Names come from users, and a dollar sign in one is not mathematics.
-        with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
+        with matplotlib.rc_context(
+            {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+        ):
             figure = Figure((7.5, 4.5), layout="constrained")
             figure.suptitle(title)
             draw(figure, rows)
@@ -42,20 +44,34 @@ def kl_against_bytes(figure: Figure, rows: list[Row]) -> None:
     axes = figure.subplots()
     for row in _lossy(rows):
         name, point = row["cache"], (row["bytes"] / 2**20, row["kl_mean"])
-        style = (_BASELINE, "s") if name in BASELINES else (_PUBLISHED, "^") if name.startswith(("paper", "polar")) else (_OURS, "o")
+        style = (
+            (_BASELINE, "s")
+            if name in BASELINES
+            else (_PUBLISHED, "^")
+            if name.startswith(("paper", "polar"))
+            else (_OURS, "o")
+        )
         axes.scatter(*point, color=style[0], marker=style[1], zorder=3)
-        axes.annotate(Path(name).name, point, xytext=(6, -3), textcoords="offset points", color=style[0], fontsize=9)
+        axes.annotate(
+            Path(name).name, point, xytext=(6, -3), textcoords="offset points", color=style[0], fontsize=9
+        )
     _log_axis(axes.yaxis)
     axes.margins(x=0.15)
     axes.grid(alpha=0.3)
-    axes.set(xlabel=f"MiB held (the exact cache holds {rows[0]['bytes'] / 2**20:.1f})", ylabel="mean KL from the exact cache, nats")
+    axes.set(
+        xlabel=f"MiB held (the exact cache holds {rows[0]['bytes'] / 2**20:.1f})",
+        ylabel="mean KL from the exact cache, nats",
+    )
 
 
 @_saved
 def kl_by_position(figure: Figure, rows: list[Row]) -> None:
     axes = figure.subplots()
     lossy = _lossy(rows)
-    lines = [axes.plot(*zip(*row["kl_by_position"], strict=True), "--" if row["cache"] in BASELINES else "-")[0] for row in lossy]
+    lines = [
+        axes.plot(*zip(*row["kl_by_position"], strict=True), "--" if row["cache"] in BASELINES else "-")[0]
+        for row in lossy
+    ]
     _log_axis(axes.yaxis)
     axes.grid(alpha=0.3)
     axes.set(xlabel="position in the window", ylabel="mean KL from the exact cache, nats")
@@ -85,9 +101,15 @@ def speedups(figure: Figure, rows: list[Row]) -> None:
     ours = [row for row in rows if row.get("speedup")]
     figure.set_size_inches(9, 1.2 + 0.19 * len(ours))
     axes = figure.subplots()
-    bars = axes.barh(range(len(ours)), [row["speedup"] for row in ours], color=[_OURS if row["speedup"] >= 1 else _BASELINE for row in ours])
+    bars = axes.barh(
+        range(len(ours)),
+        [row["speedup"] for row in ours],
+        color=[_OURS if row["speedup"] >= 1 else _BASELINE for row in ours],
+    )
     axes.bar_label(bars, fmt=" {:.2f}x", fontsize=7)
-    axes.set_yticks(range(len(ours)), [f"{row['suite']}: {row['case']}, {row['contender']}" for row in ours], fontsize=7)
+    axes.set_yticks(
+        range(len(ours)), [f"{row['suite']}: {row['case']}, {row['contender']}" for row in ours], fontsize=7
+    )
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(x=0.1, y=0.01)
     axes.invert_yaxis()

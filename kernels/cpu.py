@@ -47,12 +47,25 @@ def _byte_strides(tensor: Tensor, axes: int) -> list[int]:
 
 def _packed_record(pages: Pages, block: int, scoring: bool) -> tuple[int, ...]:
     layout, lanes = pages.layout, cpu_simd.host_lanes()
-    on_page, dense = (cpu_simd.score_page, cpu_simd.dense_dots) if scoring else (cpu_simd.sum_page, cpu_simd.dense_sums)
+    on_page, dense = (
+        (cpu_simd.score_page, cpu_simd.dense_dots) if scoring else (cpu_simd.sum_page, cpu_simd.dense_sums)
+    )
     mean = 2 * layout.padded
     return (
         *(on_page(layout, block, lanes), dense(torch.bfloat16, layout.padded, block), lanes),
-        *(pages.table.data_ptr(), 2 * layout.rows * PAGE, pages.first, pages.end, layout.columns, layout.padded),
-        *(pages.means.data_ptr(), pages.means.shape[2] * mean, *((0, mean) if layout.method == "fitted" else (mean, 0))),
+        *(
+            pages.table.data_ptr(),
+            2 * layout.rows * PAGE,
+            pages.first,
+            pages.end,
+            layout.columns,
+            layout.padded,
+        ),
+        *(
+            pages.means.data_ptr(),
+            pages.means.shape[2] * mean,
+            *((0, mean) if layout.method == "fitted" else (mean, 0)),
+        ),
         *(pages.bases.data_ptr(), *_byte_strides(pages.bases, 3)),
     )
 
@@ -78,7 +91,11 @@ def attend(
         assert keys.pages and values.pages
         packed = [_packed_record(keys.pages, block, True), _packed_record(values.pages, block, False)]
         exact = [_exact_record(keys, block, True), _exact_record(values, block, False)]
-        return np.array(packed, cpu_attend.PACKED), np.array(exact, cpu_attend.EXACT), _splits(keys.pages, threads)
+        return (
+            np.array(packed, cpu_attend.PACKED),
+            np.array(exact, cpu_attend.EXACT),
+            _splits(keys.pages, threads),
+        )
 
     masking = [0] * 6
     if mask is not None:
@@ -102,7 +119,10 @@ def _products(pages: Pages, operand: Tensor, scoring: bool) -> Tensor:
     blocks, tokens = -(-rows // block), pages.count * PAGE
     side, splits = pages.memo(
         (block, scoring, threads),
-        lambda: (np.array([_packed_record(pages, block, scoring)], cpu_attend.PACKED), _splits(pages, threads)),
+        lambda: (
+            np.array([_packed_record(pages, block, scoring)], cpu_attend.PACKED),
+            _splits(pages, threads),
+        ),
     )
     operand = torch.nn.functional.pad(operand.float(), (0, 0 if scoring else tokens - size, 0, -rows % block))
     operand = operand.reshape(batch * heads, parts, blocks, block, -1).transpose(1, 2).contiguous()

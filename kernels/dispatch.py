@@ -23,4 +23,6 @@ def backend_for(device: torch.device) -> ModuleType:
 
 def backend_of(layout: Layout, device: torch.device) -> ModuleType:
     """The same, for one layout: only the reference has the polar codec."""
-    return import_module("turboquant_hf.kernels.reference") if layout.method == "polar" else backend_for(device)
+    return (
+        import_module("turboquant_hf.kernels.reference") if layout.method == "polar" else backend_for(device)
+    )

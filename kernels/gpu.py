@@ -74,7 +74,14 @@ def pieces(layout: Layout, warps: int) -> Pieces:
         done = 0
         while done < group.chunks:
             chunks = min(1 << ((group.chunks - done).bit_length() - 1), 2 * warps, 8)
-            cut.append(replace(group, column=group.column + done * CHUNK, chunks=chunks, row=group.row + done * group.bits))
+            cut.append(
+                replace(
+                    group,
+                    column=group.column + done * CHUNK,
+                    chunks=chunks,
+                    row=group.row + done * group.bits,
+                )
+            )
             done += chunks
     return Pieces(tuple(cut))
 
@@ -114,7 +121,10 @@ def _splits(pages: Pages, rows: int) -> tuple[Tensor, tuple[int, int, int]]:
 
 def _packed(pages: Pages) -> Packed:
     mean = pages.layout.padded
-    means_strides = (pages.means.shape[2] * mean, *((0, mean) if pages.layout.method == "fitted" else (mean, 0)))
+    means_strides = (
+        pages.means.shape[2] * mean,
+        *((0, mean) if pages.layout.method == "fitted" else (mean, 0)),
+    )
     books = _books(pages.layout, pages.means.device)
     return Packed(pages.table, books, pages.means, means_strides, pages.bases, _strides(pages.bases))
 
@@ -123,7 +133,17 @@ def _packed(pages: Pages) -> Packed:
 def _shape(key_width: int, value_width: int, pins: int, one_mask_row: bool, precision: str) -> Shape:
     tiles = [max(next_power_of_2(width), CHUNK) for width in (key_width, value_width)]
     tokens = 32 if max(tiles) <= 128 else 16
-    return Shape(key_width, value_width, *tiles, pins, next_power_of_2(max(pins, 1)), _ROWS, tokens, one_mask_row, precision)  # type: ignore[call-arg]
+    return Shape(
+        key_width,
+        value_width,
+        *tiles,
+        pins,
+        next_power_of_2(max(pins, 1)),
+        _ROWS,
+        tokens,
+        one_mask_row,
+        precision,
+    )  # type: ignore[call-arg]
 
 
 def attend(
@@ -136,17 +156,24 @@ def attend(
     masking: tuple[Any, ...] = (None, (0, 0, 0))
     if mask is not None:
         masking = _strided(mask.view(torch.uint8) if mask.dtype == torch.bool else mask)
-    shape, layouts = _shape(key_width, width, keys.pins.shape[2], not any(masking[1][1:]), PRECISION), (keys.pages.layout, values.pages.layout)
+    shape, layouts = (
+        _shape(key_width, width, keys.pins.shape[2], not any(masking[1][1:]), PRECISION),
+        (keys.pages.layout, values.pages.layout),
+    )
     splits, grid = _splits(keys.pages, queries.group * count)
     partials = query.new_empty(*grid[:2], width + 2, queries.group * count, dtype=torch.float32)
     out = query.new_empty(batch, query_heads, count, width)
 
-    packed = [pages.memo("packed", lambda pages=pages: _packed(pages)) for pages in (keys.pages, values.pages)]  # type: ignore[misc]
+    packed = [
+        pages.memo("packed", lambda pages=pages: _packed(pages)) for pages in (keys.pages, values.pages)
+    ]  # type: ignore[misc]
     inputs = (queries, *packed, keys.pins, splits, *masking)
     bounds = (keys.pages.first, keys.pages.end, span.offset)
     warps = warps_for(layouts, mask is not None)
     constants = (pieces(layouts[0], warps), pieces(layouts[1], warps), shape)
-    launch(triton_attend.attend_splits, grid, device, *inputs, partials, *bounds, scale, *constants, warps=warps)
+    launch(
+        triton_attend.attend_splits, grid, device, *inputs, partials, *bounds, scale, *constants, warps=warps
+    )
 
     exact = [Exact(tokens.exact, tokens.exact.shape[2]) for tokens in (keys, values)]
     inputs = (queries, *exact, keys.pins, *masking, partials)
@@ -161,7 +188,10 @@ def _launch_product(kernel: Any, pages: Pages, rows: int, *args: Any) -> None:
     splits, grid = _splits(pages, rows)
     warps = warps_for((layout,))
     extent = (pages.first, pages.end - pages.first * PAGE)
-    inputs, constants = (pages.table, _books(layout, device), splits), (pieces(layout, warps), layout.columns, _ROWS)
+    inputs, constants = (
+        (pages.table, _books(layout, device), splits),
+        (pieces(layout, warps), layout.columns, _ROWS),
+    )
     launch(kernel, grid, device, *inputs, *args, *extent, *constants, warps=warps)
 
 
@@ -184,7 +214,14 @@ def accumulate(pages: Pages, weights: Tensor) -> Tensor:
 def unpack(layout: Layout, words: Tensor) -> Tensor:
     count, batch, heads = words.shape[:3]
     out = words.new_empty(batch, heads, layout.columns, count * PAGE, dtype=torch.float32)
-    args = (words.contiguous(), _books(layout, words.device), out, pieces(layout, 4), layout.columns, layout.rows)
+    args = (
+        words.contiguous(),
+        _books(layout, words.device),
+        out,
+        pieces(layout, 4),
+        layout.columns,
+        layout.rows,
+    )
     launch(triton_products.unpack, (batch * heads, count), words.device, *args, warps=4)
     return out.mT
 

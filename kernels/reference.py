@@ -114,7 +114,9 @@ def unpack(layout: Layout, words: Tensor, dtype: torch.dtype = torch.float32) ->
     if layout.method == "polar":
         angles = layout.groups[0]
         parts = [polar.directions(codes[0], angles.bits, dtype)]
-        parts += [(2 * signs - 1).to(dtype) * polar.error_size(layout.padded, angles.bits) for signs in codes[1:]]
+        parts += [
+            (2 * signs - 1).to(dtype) * polar.error_size(layout.padded, angles.bits) for signs in codes[1:]
+        ]
         radius = words[..., angles.scale_row :].clone(memory_format=torch.contiguous_format)
         return torch.cat(parts, -1) * radius.view(torch.float32)
     levels = torch.from_numpy(layout.levels).to(words.device, dtype)

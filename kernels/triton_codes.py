@@ -58,7 +58,9 @@ def load_scales(page: tl.tensor, ROW: tl.constexpr, used: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def _coordinate(tiles: tl.tuple, books: tl.tuple, PIECE: tl.constexpr, J: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+def _coordinate(
+    tiles: tl.tuple, books: tl.tuple, PIECE: tl.constexpr, J: tl.constexpr, HALF: tl.constexpr
+) -> tl.tensor:
     """Coordinate J of each chunk, over `PIECE.gain`, for the even or odd tokens: [chunks, PAIRS] fp16."""
     BITS: tl.constexpr = PIECE.bits
     ROW: tl.constexpr = J * BITS // 16
@@ -89,7 +91,12 @@ def _coordinate(tiles: tl.tuple, books: tl.tuple, PIECE: tl.constexpr, J: tl.con
 
 @triton.jit
 def _coordinates(
-    tiles: tl.tuple, books: tl.tuple, PIECE: tl.constexpr, J: tl.constexpr, STEP: tl.constexpr, HALF: tl.constexpr
+    tiles: tl.tuple,
+    books: tl.tuple,
+    PIECE: tl.constexpr,
+    J: tl.constexpr,
+    STEP: tl.constexpr,
+    HALF: tl.constexpr,
 ) -> tl.tensor:
     """Coordinates J, J + STEP, ... along new axes of size 2. Joining moves no data."""
     if STEP == CHUNK:
@@ -129,7 +136,12 @@ def narrow_queries(coded: tl.tuple, PIECES: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def score_page(
-    page: tl.tensor, words: tl.tuple, books: tl.tuple, used: tl.tensor, queries: tl.tuple, PIECES: tl.constexpr
+    page: tl.tensor,
+    words: tl.tuple,
+    books: tl.tuple,
+    used: tl.tensor,
+    queries: tl.tuple,
+    PIECES: tl.constexpr,
 ) -> tl.tensor:
     """The scaled levels times `narrow_queries`: [PAGE, rows]."""
     zeros = tl.zeros((PAGE, queries[0].shape[1]), tl.float32)

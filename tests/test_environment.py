@@ -73,8 +73,13 @@ def test_a_layer_works_after_offload_and_prefetch():
 
 def test_device_map(tmp_path):
     tiny_model().save_pretrained(tmp_path)
-    places = {name: DEVICE for name in ("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head", "model.layers.0")}
-    model = AutoModelForCausalLM.from_pretrained(tmp_path, device_map={**places, "model.layers.1": "disk"}, offload_folder=tmp_path / "disk")
+    places = {
+        name: DEVICE
+        for name in ("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head", "model.layers.0")
+    }
+    model = AutoModelForCausalLM.from_pretrained(
+        tmp_path, device_map={**places, "model.layers.1": "disk"}, offload_folder=tmp_path / "disk"
+    )
     assert 0 < against_exact(model, random_tokens(1, 402), [400, 1, 1])[0] < 0.03
 
 
@@ -82,5 +87,12 @@ def test_device_map(tmp_path):
 def test_tensor_parallelism(tmp_path):
     tiny_model().save_pretrained(tmp_path)
     (tmp_path / "run.py").write_text(TENSOR_PARALLEL)
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
     assert python(*launcher, tmp_path / "run.py", tmp_path).count("rank passed") == 2

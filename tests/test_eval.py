@@ -29,7 +29,19 @@ def folder(tmp_path_factory):
 
 
 def arguments(folder, output, *extra):
-    base = ["perplexity", "--model", folder, "--text", folder / "text.txt", "--context", 600, "--prefill", 448, "--windows", 2]
+    base = [
+        "perplexity",
+        "--model",
+        folder,
+        "--text",
+        folder / "text.txt",
+        "--context",
+        600,
+        "--prefill",
+        448,
+        "--windows",
+        2,
+    ]
     return [str(word) for word in (*base, "--output", output, *extra)]
 
 
@@ -50,7 +62,14 @@ def test_perplexity_writes_its_folder_and_exact_is_the_models_own_loss(folder, t
     assert rows["exact"]["bytes"] > rows["default"]["bytes"] > rows["compact"]["bytes"]
     assert rows["exact"]["bits_per_value"] == 32 and rows["default"]["packed_share"] > 0.8
     written = {path.name for path in tmp_path.iterdir()}
-    assert written == {"settings.json", "predictions", "results.json", "results.md", "kl_against_bytes.png", "kl_by_position.png"}
+    assert written == {
+        "settings.json",
+        "predictions",
+        "results.json",
+        "results.md",
+        "kl_against_bytes.png",
+        "kl_by_position.png",
+    }
 
 
 def test_a_cache_of_zeros_ruins_every_metric(smollm, request):
@@ -72,16 +91,26 @@ def test_a_cache_of_zeros_ruins_every_metric(smollm, request):
     request.getfixturevalue("stores_zeros")
     ruined, still_found = measure()
     assert found and not still_found
-    assert ruined["nll"] > working["nll"] + 2 and ruined["kl"] > 2 > 10 * working["kl"] and ruined["agrees"] < 0.5 < working["agrees"]
+    assert (
+        ruined["nll"] > working["nll"] + 2
+        and ruined["kl"] > 2 > 10 * working["kl"]
+        and ruined["agrees"] < 0.5 < working["agrees"]
+    )
 
 
-@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("llama", {"attention": "eager"}), ("mistral", {"sliding_window": 300})])
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("llama", {}), ("llama", {"attention": "eager"}), ("mistral", {"sliding_window": 300})],
+)
 def test_a_shared_prompt_fills_a_cache_as_the_model_would(family, options):
     model, tokens = tiny_model(family, **options), random_tokens(1, 700)
     for make in (lambda: TurboQuantCache(model.config), lambda: DynamicCache(config=model.config)):
         direct, replayed = make(), feeding.Prompt(model, tokens[:, :600]).fill(make())
         model(tokens[:, :600], past_key_values=direct)
-        assert error(*(model(tokens[:, 600:], past_key_values=each).logits for each in (direct, replayed))) < 1e-5
+        assert (
+            error(*(model(tokens[:, 600:], past_key_values=each).logits for each in (direct, replayed)))
+            < 1e-5
+        )
 
 
 def test_steps_match_single_tokens_and_no_logits_are_kept():
@@ -102,7 +131,9 @@ def test_resuming_and_refusing_other_settings(folder, tmp_path, monkeypatch):
     main(arguments(folder, tmp_path))
     whole, calls = results(tmp_path), []
     (tmp_path / "predictions" / "00001.json").unlink()
-    monkeypatch.setattr(perplexity, "score_window", lambda *args: calls.append(1) or feeding.score_window(*args))
+    monkeypatch.setattr(
+        perplexity, "score_window", lambda *args: calls.append(1) or feeding.score_window(*args)
+    )
     main(arguments(folder, tmp_path))
     assert results(tmp_path) == whole and len(calls) == 1
     with pytest.raises(SystemExit, match=r"other settings \(caches\)"):
@@ -115,7 +146,15 @@ def test_two_processes_give_the_same_results(folder, tmp_path):
     main(arguments(folder, tmp_path / "one"))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    launcher = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2, "--main_process_port", port]
+    launcher = [
+        "-m",
+        "accelerate.commands.launch",
+        "--multi_gpu",
+        "--num_processes",
+        2,
+        "--main_process_port",
+        port,
+    ]
     output = python(*launcher, "-m", "turboquant_hf", *arguments(folder, tmp_path / "two"))
     assert output.count("written to") == 1
     one, two = (results(tmp_path / name)["auto"] for name in ("one", "two"))
@@ -126,7 +165,9 @@ def test_texts_as_users_save_them(tmp_path):
     import datasets
 
     (tmp_path / "a.TXT").write_text("één\n\ntwo", encoding="utf-8-sig", newline="\r\n")
-    (tmp_path / "b.JSONL").write_text('{"Text": "één"}\n{"Text": "two"}\n', encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "b.JSONL").write_text(
+        '{"Text": "één"}\n{"Text": "two"}\n', encoding="utf-8-sig", newline="\r\n"
+    )
     datasets.Dataset.from_dict({"text": ["één", "two"]}).to_parquet(tmp_path / "c.parquet")
     assert {inputs.read_text(path, "") for path in tmp_path.iterdir()} == {"één\n\ntwo"}
     (tmp_path / "set").mkdir()
@@ -162,9 +203,20 @@ def test_names_in_tables_stay_text():
 def test_haystacks(smollm, task):
     tokenizer = smollm[1]
     sample = haystacks.make_sample(tokenizer, task, 1500, 0.5, "seed")
-    assert sample == haystacks.make_sample(tokenizer, task, 1500, 0.5, "seed") != haystacks.make_sample(tokenizer, task, 1500, 0.5, "other")
-    haystack, question = (tokenizer.decode(part) for part in (sample.tokens[: sample.question_start], sample.tokens[sample.question_start :]))
-    assert 1480 < len(sample.tokens) <= 1500 and question.startswith("Wh") and "<|im_start|>assistant" in question
+    assert (
+        sample
+        == haystacks.make_sample(tokenizer, task, 1500, 0.5, "seed")
+        != haystacks.make_sample(tokenizer, task, 1500, 0.5, "other")
+    )
+    haystack, question = (
+        tokenizer.decode(part)
+        for part in (sample.tokens[: sample.question_start], sample.tokens[sample.question_start :])
+    )
+    assert (
+        1480 < len(sample.tokens) <= 1500
+        and question.startswith("Wh")
+        and "<|im_start|>assistant" in question
+    )
     assert all(answer in haystack and answer not in question for answer in sample.answers)
     assert haystack.index(sample.answers[0]) / len(haystack) == pytest.approx(0.5, abs=0.1)
 
@@ -174,16 +226,34 @@ def test_needle_writes_its_folder(folder, tmp_path, mode):
     grid = ["--lengths", "600", "800", "--depths", "0", "1", "--samples", "1", "--task", "multi-value"]
     main(["needle", "--model", str(folder), "--cache", "default", "--output", str(tmp_path), *grid, *mode])
     row = results(tmp_path)["default"]
-    assert row["answers"] == 12 and row["packed_share"] > 0.6 and row["low"] <= row["score"] == row["exact_score"] < row["high"]
+    assert (
+        row["answers"] == 12
+        and row["packed_share"] > 0.6
+        and row["low"] <= row["score"] == row["exact_score"] < row["high"]
+    )
     assert (tmp_path / "needle.png").stat().st_size > 5000
 
 
 @pytest.mark.parametrize("goal", [("--ratio", "4"), ("--max-kl", "0.001")])
 def test_tune_writes_a_recipe_that_meets_its_goal(folder, tmp_path, goal):
-    command = ["tune", "--model", str(folder), "--text", str(folder / "text.txt"), "--context", "768", "--output", str(tmp_path / "r.yaml"), *goal]
+    command = [
+        "tune",
+        "--model",
+        str(folder),
+        "--text",
+        str(folder / "text.txt"),
+        "--context",
+        "768",
+        "--output",
+        str(tmp_path / "r.yaml"),
+        *goal,
+    ]
     main(command)
     if goal[0] == "--ratio":
-        cache, vectors = TurboQuantCache(tiny_model().config, tmp_path / "r.yaml"), torch.randn(1, 2, 32768, 32).bfloat16()
+        cache, vectors = (
+            TurboQuantCache(tiny_model().config, tmp_path / "r.yaml"),
+            torch.randn(1, 2, 32768, 32).bfloat16(),
+        )
         for index in range(2):
             cache.update(vectors, vectors, index)
         assert 4 <= 4 * vectors.nbytes / cache.nbytes < 4.4
@@ -201,15 +271,29 @@ def test_lm_evaluation_harness_reads_the_cache(folder, tmp_path, request):
     from turboquant_hf.eval.harness import TurboQuantLM
 
     (tmp_path / "rows.jsonl").write_text(json.dumps({"context": PROSE[:1500], "target": PROSE[1500:1560]}))
-    common = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(tmp_path / "rows.jsonl")}}, "test_split": "test"}
+    common = {
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(tmp_path / "rows.jsonl")}},
+        "test_split": "test",
+    }
     common |= {"doc_to_text": "context", "doc_to_target": "target"}
-    kinds = {"loglikelihood": {}, "generate_until": {"generation_kwargs": {"max_gen_toks": 8, "until": ["<eos>"]}}}
+    kinds = {
+        "loglikelihood": {},
+        "generate_until": {"generation_kwargs": {"max_gen_toks": 8, "until": ["<eos>"]}},
+    }
     for kind, own in kinds.items():
-        (tmp_path / f"{kind}.yaml").write_text(yaml.safe_dump({"task": kind, "output_type": kind, **common, **own}))
+        (tmp_path / f"{kind}.yaml").write_text(
+            yaml.safe_dump({"task": kind, "output_type": kind, **common, **own})
+        )
 
     def responses(cache):
-        model, tasks = TurboQuantLM(str(folder), cache, device=DEVICE), TaskManager(include_path=str(tmp_path), include_defaults=False)
-        samples = lm_eval.simple_evaluate(model, tasks=list(kinds), task_manager=tasks, bootstrap_iters=0)["samples"]
+        model, tasks = (
+            TurboQuantLM(str(folder), cache, device=DEVICE),
+            TaskManager(include_path=str(tmp_path), include_defaults=False),
+        )
+        samples = lm_eval.simple_evaluate(model, tasks=list(kinds), task_manager=tasks, bootstrap_iters=0)[
+            "samples"
+        ]
         return samples["loglikelihood"][0]["resps"][0][0][0], samples["generate_until"][0]["resps"][0][0]
 
     (fine := tmp_path / "fine.yml").write_text("{key_bits: 8, value_bits: 8}")
@@ -224,6 +308,9 @@ def test_selftest_demo_and_bench(folder, tmp_path, capsys):
     main(["demo", "--model", str(folder), "--tokens", "900"])
     main(["bench", "--suite", "attention", "--only", "1024 tokens", "--quick", "--output", str(tmp_path)])
     printed = capsys.readouterr().out
-    assert all(word in printed for word in ("agree with the reference", "inner_product_bias", "TurboQuantCache", "x smaller"))
+    assert all(
+        word in printed
+        for word in ("agree with the reference", "inner_product_bias", "TurboQuantCache", "x smaller")
+    )
     rows = json.loads((tmp_path / "results.json").read_text())
     assert rows[-1]["speedup"] == pytest.approx(min(row["ms"] for row in rows[:-1]) / rows[-1]["ms"])

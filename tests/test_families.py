@@ -2,17 +2,53 @@
 
 import pytest
 import torch
-from helpers import DEVICE, FINE, TINY, against_exact, error, feed, packed_tokens, paths, random_tokens, tiny_config, tiny_model
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoModelForSeq2SeqLM, DynamicCache, EncoderDecoderCache
+from helpers import (
+    DEVICE,
+    FINE,
+    TINY,
+    against_exact,
+    error,
+    feed,
+    packed_tokens,
+    paths,
+    random_tokens,
+    tiny_config,
+    tiny_model,
+)
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    DynamicCache,
+    EncoderDecoderCache,
+)
 
 from turboquant_hf import TurboQuantCache
 
 SIZES = [430, *[1] * 12, 4, 450, 1, 1]  # two turns, each past the sliding windows
 ALTERNATING = {"sliding_window": 300, "layer_types": ["sliding_attention", "full_attention"]}
 NO_HEAD_FIELDS = {"head_dim": "omit", "num_key_value_heads": "omit"}
-GEMMA4 = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 64, "vocab_size_per_layer_input": 128, "hidden_size_per_layer_input": 8}
-LINEAR = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
-LATENT = {"kv_lora_rank": 64, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16, "head_dim": "omit"}
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 64,
+    "vocab_size_per_layer_input": 128,
+    "hidden_size_per_layer_input": 8,
+}
+LINEAR = {
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+LATENT = {
+    "kv_lora_rank": 64,
+    "q_lora_rank": 32,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+    "head_dim": "omit",
+}
 MAMBA = {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 64}
 FAMILIES = {
     "llama": ("fused", {}),
@@ -22,9 +58,15 @@ FAMILIES = {
     "phi3": ("fused", {"head_dim": "omit"}),
     "gpt2": ("fused", NO_HEAD_FIELDS),
     "gpt_neox": ("fused", NO_HEAD_FIELDS),
-    "gemma2": ("packed, in steps", {**ALTERNATING, "attention": "eager", "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8}),
+    "gemma2": (
+        "packed, in steps",
+        {**ALTERNATING, "attention": "eager", "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8},
+    ),
     "gemma3_text": ("fused", {**ALTERNATING, "query_pre_attn_scalar": 8}),
-    "gemma4_text": ("fused", {**GEMMA4, "sliding_window": 300, "layer_types": ALTERNATING["layer_types"] * 2}),
+    "gemma4_text": (
+        "fused",
+        {**GEMMA4, "sliding_window": 300, "layer_types": ALTERNATING["layer_types"] * 2},
+    ),
     "gpt_oss": ("packed, in steps", {**ALTERNATING, "num_local_experts": 2, "num_experts_per_tok": 2}),
     "mixtral": ("fused", {"num_local_experts": 2, "num_experts_per_tok": 2}),
     "qwen3_5_text": ("fused", {**LINEAR, "layer_types": ["linear_attention", "full_attention"]}),
@@ -74,43 +116,85 @@ def test_a_sliding_layer_stops_growing(window):
 def test_speculation_past_a_sliding_window():
     model, tokens = build("gemma3_text"), random_tokens(1, 20).repeat(1, 25)
     cache = TurboQuantCache(model.config, FINE)
-    out = model.generate(tokens, past_key_values=cache, max_new_tokens=20, prompt_lookup_num_tokens=6, do_sample=False)
-    assert packed_tokens(cache) and torch.equal(out, model.generate(tokens, max_new_tokens=20, do_sample=False))
+    out = model.generate(
+        tokens, past_key_values=cache, max_new_tokens=20, prompt_lookup_num_tokens=6, do_sample=False
+    )
+    assert packed_tokens(cache) and torch.equal(
+        out, model.generate(tokens, max_new_tokens=20, do_sample=False)
+    )
     with pytest.raises(ValueError, match="sliding window has dropped"):
         cache.crop(-300)
     assert {layer.get_seq_length() for layer in cache.layers} == {519}
 
 
 def test_latent_attention_starves_neither_slot():
-    model = tiny_model("deepseek_v3", **{**LATENT, "kv_lora_rank": 512, "qk_rope_head_dim": 64}, num_key_value_heads=4)
+    model = tiny_model(
+        "deepseek_v3", **{**LATENT, "kv_lora_rank": 512, "qk_rope_head_dim": 64}, num_key_value_heads=4
+    )
     _, cache = against_exact(model, random_tokens(1, 1101), [1100, 1], "default")
     assert all(min(row.key_bits, row.value_bits) >= 4 for row in cache.layer_reports())
 
 
 def test_a_vision_language_models_decoder():
-    vision = {"model_type": "clip_vision_model", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision = {
+        "model_type": "clip_vision_model",
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
     text = {"model_type": "llama", **TINY}
-    config = AutoConfig.for_model("llava", text_config=text, vision_config={**vision, "image_size": 16, "patch_size": 4}, image_token_index=127)
+    config = AutoConfig.for_model(
+        "llava",
+        text_config=text,
+        vision_config={**vision, "image_size": 16, "patch_size": 4},
+        image_token_index=127,
+    )
     model, tokens = AutoModelForImageTextToText.from_config(config).to(DEVICE).eval(), random_tokens(1, 400)
     tokens[:, 10:26] = 127
-    settings = {"pixel_values": torch.randn(1, 3, 16, 16, device=DEVICE), "max_new_tokens": 8, "do_sample": False}
+    settings = {
+        "pixel_values": torch.randn(1, 3, 16, 16, device=DEVICE),
+        "max_new_tokens": 8,
+        "do_sample": False,
+    }
     cache = TurboQuantCache(model.config, FINE)
-    assert torch.equal(model.generate(tokens, past_key_values=cache, **settings), model.generate(tokens, **settings))
+    assert torch.equal(
+        model.generate(tokens, past_key_values=cache, **settings), model.generate(tokens, **settings)
+    )
     assert paths(cache) == {"fused"}
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
 @pytest.mark.parametrize("family", ["bart", "t5"])
 def test_an_encoder_decoders_self_attention(family, wrapped):
-    bart = {"encoder_layers": 1, "decoder_layers": 2, "encoder_attention_heads": 2, "decoder_attention_heads": 4, "init_std": 0.15}
-    sizes = bart if family == "bart" else {"num_layers": 1, "num_decoder_layers": 2, "num_heads": 2, "d_kv": 32, "d_ff": 64}
+    bart = {
+        "encoder_layers": 1,
+        "decoder_layers": 2,
+        "encoder_attention_heads": 2,
+        "decoder_attention_heads": 4,
+        "init_std": 0.15,
+    }
+    sizes = (
+        bart
+        if family == "bart"
+        else {"num_layers": 1, "num_decoder_layers": 2, "num_heads": 2, "d_kv": 32, "d_ff": 64}
+    )
     config = AutoConfig.for_model(family, vocab_size=128, d_model=64, decoder_start_token_id=2, **sizes)
     model = AutoModelForSeq2SeqLM.from_config(config).to(DEVICE).eval()
-    settings = {"decoder_input_ids": random_tokens(1, 400), "max_new_tokens": 6, "num_beams": 2, "output_logits": True, "return_dict_in_generate": True}
+    settings = {
+        "decoder_input_ids": random_tokens(1, 400),
+        "max_new_tokens": 6,
+        "num_beams": 2,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
     cache = TurboQuantCache(model.config, FINE)
     given = EncoderDecoderCache(cache, DynamicCache()) if wrapped else cache
     plain = EncoderDecoderCache(DynamicCache(), DynamicCache())
-    ours, exact = (model.generate(random_tokens(1, 30), **settings, **own) for own in ({"past_key_values": given}, {"past_key_values": plain}))
+    ours, exact = (
+        model.generate(random_tokens(1, 30), **settings, **own)
+        for own in ({"past_key_values": given}, {"past_key_values": plain})
+    )
     assert 0 < error(torch.stack(ours.logits), torch.stack(exact.logits)) < 0.03
     assert paths(cache) == {"fused"}
 

@@ -5,7 +5,18 @@ import inspect
 
 import pytest
 import torch
-from helpers import DEVICE, FINE, against_exact, error, feed, packed_tokens, paths, random_tokens, tiny_config, tiny_model
+from helpers import (
+    DEVICE,
+    FINE,
+    against_exact,
+    error,
+    feed,
+    packed_tokens,
+    paths,
+    random_tokens,
+    tiny_config,
+    tiny_model,
+)
 from transformers import CompileConfig, DynamicCache
 
 from turboquant_hf import Recipe, TurboQuantCache
@@ -22,15 +33,30 @@ def model(request):
 
 def generate(model, tokens, cache, new=12, **settings):
     torch.manual_seed(1)
-    settings = {"attention_mask": (tokens != 0).long(), "do_sample": False, "past_key_values": cache, **settings}
-    return model.generate(tokens, max_new_tokens=new, output_logits=True, return_dict_in_generate=True, **settings)
+    settings = {
+        "attention_mask": (tokens != 0).long(),
+        "do_sample": False,
+        "past_key_values": cache,
+        **settings,
+    }
+    return model.generate(
+        tokens, max_new_tokens=new, output_logits=True, return_dict_in_generate=True, **settings
+    )
 
 
 def assert_same_generation(model, tokens, options=None, **settings):
     """The exact cache is made to take our run's decisions, so that a near tie cannot part the two."""
     cache, scores = TurboQuantCache(model.config, FINE, **(options or {})), []
-    ours = generate(model, tokens, cache, logits_processor=[lambda _, x: scores.append(x.clone()) or x], **settings)
-    exact = generate(model, tokens, DynamicCache(config=model.config), logits_processor=[lambda *_: scores.pop(0)], **settings)
+    ours = generate(
+        model, tokens, cache, logits_processor=[lambda _, x: scores.append(x.clone()) or x], **settings
+    )
+    exact = generate(
+        model,
+        tokens,
+        DynamicCache(config=model.config),
+        logits_processor=[lambda *_: scores.pop(0)],
+        **settings,
+    )
     assert packed_tokens(cache) > 0
     assert torch.equal(ours.sequences, exact.sequences)
     assert error(torch.stack(ours.logits), torch.stack(exact.logits)) < 0.03
@@ -50,7 +76,11 @@ def test_these_tests_would_notice_a_cache_of_zeros(model, stores_zeros):
 
 @pytest.mark.parametrize("recipe", [*presets(), Recipe(key_bits="exact"), Recipe(value_bits="exact")])
 def test_every_recipe_equals_plain_attention_over_its_own_tokens(model, recipe):
-    tokens, cache, plain = random_tokens(2, 403), TurboQuantCache(model.config, recipe), DynamicCache(config=model.config)
+    tokens, cache, plain = (
+        random_tokens(2, 403),
+        TurboQuantCache(model.config, recipe),
+        DynamicCache(config=model.config),
+    )
     model(tokens[:, :400], past_key_values=cache)
     for index, layer in enumerate(cache.layers):
         plain.update(layer.keys, layer.values, index)
@@ -61,12 +91,21 @@ def test_every_recipe_equals_plain_attention_over_its_own_tokens(model, recipe):
 
 def test_the_first_prompt_is_exact(model):
     tokens = random_tokens(1, 400)
-    assert error(model(tokens, past_key_values=TurboQuantCache(model.config)).logits, model(tokens).logits) < 1e-5
+    assert (
+        error(model(tokens, past_key_values=TurboQuantCache(model.config)).logits, model(tokens).logits)
+        < 1e-5
+    )
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"do_sample": True, "top_k": 3}, {"num_beams": 3}, {"do_sample": True, "top_k": 3, "num_return_sequences": 2}, {"prefill_chunk_size": 100}],
+    [
+        {},
+        {"do_sample": True, "top_k": 3},
+        {"num_beams": 3},
+        {"do_sample": True, "top_k": 3, "num_return_sequences": 2},
+        {"prefill_chunk_size": 100},
+    ],
     ids=str,
 )
 def test_decoding_strategies(model, settings):
@@ -147,7 +186,11 @@ def test_deepcopy_leaves_the_original_and_reset_starts_afresh(model):
 
 @pytest.mark.parametrize("recipe", ["default", "paper-2.5"])
 def test_reordering_moves_codes_means_and_bases(model, recipe):
-    tokens, order, cache = random_tokens(3, 402), torch.tensor([2, 0, 0]), TurboQuantCache(model.config, recipe)
+    tokens, order, cache = (
+        random_tokens(3, 402),
+        torch.tensor([2, 0, 0]),
+        TurboQuantCache(model.config, recipe),
+    )
     feed(model, tokens, cache, [400, 1])
     expected = model(tokens[:, 401:], past_key_values=copy.deepcopy(cache)).logits[order]
     cache.reorder_cache(order)
@@ -167,7 +210,9 @@ def test_both_keyword_names(model):
         pytest.skip("this transformers knows only past_key_values")
     tokens, cache = random_tokens(1, 400), TurboQuantCache(model.config)
     out = model.generate(tokens, cache=cache, max_new_tokens=12, do_sample=False)
-    assert packed_tokens(cache) and torch.equal(out, generate(model, tokens, TurboQuantCache(model.config)).sequences)
+    assert packed_tokens(cache) and torch.equal(
+        out, generate(model, tokens, TurboQuantCache(model.config)).sequences
+    )
 
 
 def test_offloading(model):
@@ -176,17 +221,24 @@ def test_offloading(model):
 
 @pytest.mark.parametrize("settings", [{}, {"num_beams": 2}, {"prefill_chunk_size": 200}], ids=str)
 def test_preallocated(model, settings):
-    cache = assert_same_generation(model, random_tokens(1, 435), {"max_cache_len": 2000}, disable_compile=True, **settings)
+    cache = assert_same_generation(
+        model, random_tokens(1, 435), {"max_cache_len": 2000}, disable_compile=True, **settings
+    )
     assert "dequantized" not in paths(cache)
     assert [len(slab) for slab in cache.layers[0].store.sides[0].pages.slabs] == [16]
 
 
-@pytest.mark.parametrize(("family", "attention", "backend"), [("llama", "sdpa", "inductor"), ("mistral", "eager", "aot_eager")])
+@pytest.mark.parametrize(
+    ("family", "attention", "backend"), [("llama", "sdpa", "inductor"), ("mistral", "eager", "aot_eager")]
+)
 def test_compiled_decoding_packs_and_refits_in_one_graph(family, attention, backend):
     torch._dynamo.reset()
     counters = torch._dynamo.utils.counters
     counters.clear()
-    model, config = tiny_model(family, attention, sliding_window=400 if family == "mistral" else None), CompileConfig(fullgraph=True, backend=backend)
+    model, config = (
+        tiny_model(family, attention, sliding_window=400 if family == "mistral" else None),
+        CompileConfig(fullgraph=True, backend=backend),
+    )
     config._compile_all_devices = True
     if backend != "inductor":
         config.mode = None
@@ -207,7 +259,9 @@ def test_a_compiled_forward_pass_needs_no_generate():
         cache = TurboQuantCache(model.config, FINE, **options)
         model(tokens[:, :326], past_key_values=cache)
         step = torch.compile(model, backend="aot_eager", fullgraph=bool(options))
-        logits = torch.cat([step(token, past_key_values=cache).logits for token in tokens[:, 326:].split(1, 1)], 1)
+        logits = torch.cat(
+            [step(token, past_key_values=cache).logits for token in tokens[:, 326:].split(1, 1)], 1
+        )
         assert 0 < error(logits, model(tokens).logits[:, 326:]) < 0.03
 
 
@@ -244,7 +298,11 @@ class TestBadInput:
 
     @pytest.mark.parametrize(
         ("change", "cause"),
-        [({"num_hidden_layers": 1}, "uses layer 1"), ({"head_dim": 8}, "width of 32"), ({"num_attention_heads": 1, "num_key_value_heads": 1}, "2 KV heads")],
+        [
+            ({"num_hidden_layers": 1}, "uses layer 1"),
+            ({"head_dim": 8}, "width of 32"),
+            ({"num_attention_heads": 1, "num_key_value_heads": 1}, "2 KV heads"),
+        ],
     )
     def test_another_models_config(self, model, change, cause):
         cache = TurboQuantCache(tiny_config(**change))
@@ -260,5 +318,8 @@ class TestBadInput:
 def test_gradients_of_a_first_prompt_are_exact(model):
     tokens, weight = random_tokens(1, 300), model.model.layers[0].self_attn.k_proj.weight
     with torch.enable_grad():
-        losses = [model(tokens, labels=tokens, past_key_values=cache).loss for cache in (TurboQuantCache(model.config), None)]
+        losses = [
+            model(tokens, labels=tokens, past_key_values=cache).loss
+            for cache in (TurboQuantCache(model.config), None)
+        ]
         assert error(*(torch.autograd.grad(loss, weight)[0] for loss in losses)) < 1e-4

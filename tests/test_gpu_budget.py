@@ -25,7 +25,15 @@ def compiled(target, recipe, *cases):
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 def test_every_kernel_compiles_without_spills(target):
     rows = compiled(target, "default", (128, False), (128, True), (64, False), (64, True))
-    assert {row["kernel"] for row in rows} == {"append", "attend_splits", "attend_finish", "encode", "score", "accumulate", "unpack"}
+    assert {row["kernel"] for row in rows} == {
+        "append",
+        "attend_splits",
+        "attend_finish",
+        "encode",
+        "score",
+        "accumulate",
+        "unpack",
+    }
     assert [row for row in rows if row["spill_bytes"]] == []
     loop = next(row for row in rows if row["kernel"] == "attend_splits")
     assert loop["tensor_cores"] and loop["widest_load"] == 16
@@ -62,7 +70,9 @@ def test_a_decode_step_is_three_launches_and_no_sync(monkeypatch, masked):
     operations = Operations()
     monkeypatch.setattr(store, "backend_for", lambda device: gpu)
     monkeypatch.setattr(attention, "backend_of", lambda layout, device: gpu)
-    monkeypatch.setattr(gpu, "launch", lambda kernel, *args, **kwargs: operations.seen.append(kernel.fn.__name__))
+    monkeypatch.setattr(
+        gpu, "launch", lambda kernel, *args, **kwargs: operations.seen.append(kernel.fn.__name__)
+    )
     token, query = vectors[:, :, :1].clone(), torch.randn(2, 4, 1, 32, device=DEVICE)
     for step in range(40):
         mask = torch.ones(2, 1, 1, 601 + step, dtype=torch.bool, device=DEVICE) if masked else None

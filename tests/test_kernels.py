@@ -40,7 +40,9 @@ class Backend:
         """A store whose last page is partly filled, and whose unused slots are all NaN."""
         store, length = Store(Recipe.load(recipe)), length or max(4 * width, 256) + 150
         for _ in range(pieces):
-            keys, values = ((self.randn(batch, 2, length // pieces, width) + 1).mul(size).to(dtype) for _ in range(2))
+            keys, values = (
+                (self.randn(batch, 2, length // pieces, width) + 1).mul(size).to(dtype) for _ in range(2)
+            )
             store.append(keys, values)
             store.settle(self.randn(batch, 2, 1, length // pieces, width))
         store.crop(store.packed_end - 37)
@@ -60,7 +62,9 @@ class Backend:
         span = Span(offset, store.length)
         keys, values = (decode(side, span) for side in store.sides)
         bias = mask if mask is None or mask.dtype == torch.bool else mask.double()
-        expected = torch.nn.functional.scaled_dot_product_attention(query.double(), keys, values, bias, scale=scale, enable_gqa=True)
+        expected = torch.nn.functional.scaled_dot_product_attention(
+            query.double(), keys, values, bias, scale=scale, enable_gqa=True
+        )
         actual = self.kernels.attend(*store.sides, span, query, mask, scale)
         assert actual.dtype == query.dtype
         self.close(actual, expected, tolerance)
@@ -71,7 +75,10 @@ def decode(side, span):
     """The format's definition in float64, page by page, sharing nothing with `composed`."""
     pages, parts = side.pages, []
     for split in pages.splits(1):
-        vectors = reference.unpack(pages.layout, pages.words(split), torch.float64) @ pages.basis(split.segment).double()
+        vectors = (
+            reference.unpack(pages.layout, pages.words(split), torch.float64)
+            @ pages.basis(split.segment).double()
+        )
         parts.append((vectors + pages.page_means(split))[..., : pages.layout.width])
     dense = torch.cat([torch.cat(parts, 2)[:, :, : pages.end], side.window(pages.end, span.length)], 2)
     for row, head, slot in (side.pins >= 0).nonzero().tolist():
@@ -93,7 +100,9 @@ def test_reading_kernels_on_every_kind_of_layout(backend, name):
     keys, values = (decode(side, span) for side in store.sides)
     folded, weights = query.view(1, 2, 3, width), backend.randn(1, 2, 3, store.length) * 50
     backend.close(composed.logits(backend.kernels, store.sides[0], span, folded), folded.double() @ keys.mT)
-    backend.close(composed.weighted_sum(backend.kernels, store.sides[1], span, weights), weights.double() @ values)
+    backend.close(
+        composed.weighted_sum(backend.kernels, store.sides[1], span, weights), weights.double() @ values
+    )
     backend.close(composed.dequantize(backend.kernels, store.sides[0], span), keys)
 
 
@@ -108,7 +117,9 @@ def test_masks(backend, kind):
     store, query = backend.store("default", 32), backend.randn(2, 4, 3, 32)
     shape = {"padding": (2, 1, 1), "per-query": (1, 1, 3)}.get(kind, (2, 4, 3))
     noise = backend.randn(*shape, store.length)
-    backend.check_attention(store, query, noise.masked_fill(noise < -1, -torch.inf) if kind == "additive" else noise > 0)
+    backend.check_attention(
+        store, query, noise.masked_fill(noise < -1, -torch.inf) if kind == "additive" else noise > 0
+    )
 
 
 def test_segments_empty_splits_and_a_query_that_sees_nothing(backend):
@@ -123,17 +134,25 @@ def test_segments_empty_splits_and_a_query_that_sees_nothing(backend):
 @pytest.mark.parametrize("offset", [1, 127, 128, 219])
 def test_a_span_that_starts_inside_the_pages(backend, offset):
     store = backend.store("default", 32)
-    backend.check_attention(store, backend.randn(2, 2, 1, 32), backend.randn(2, 1, 1, store.length - offset) > -1, offset)
+    backend.check_attention(
+        store, backend.randn(2, 2, 1, 32), backend.randn(2, 1, 1, store.length - offset) > -1, offset
+    )
 
 
-@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 1e5), (torch.float16, 300), (torch.bfloat16, 1e-6)])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(torch.bfloat16, 1e5), (torch.float16, 300), (torch.bfloat16, 1e-6)]
+)
 def test_half_precision_at_the_ends_of_its_range(backend, dtype, size):
     store = backend.store("default", 32, dtype=dtype, size=size)
-    backend.check_attention(store, backend.randn(2, 4, 1, 32).to(dtype), scale=0.3 / size, tolerance=torch.finfo(dtype).eps)
+    backend.check_attention(
+        store, backend.randn(2, 4, 1, 32).to(dtype), scale=0.3 / size, tolerance=torch.finfo(dtype).eps
+    )
 
 
 def test_the_widest_head(backend):
-    backend.check_attention(backend.store("default", 512, length=1024, batch=1), backend.randn(1, 4, 1, 512), scale=0.05)
+    backend.check_attention(
+        backend.store("default", 512, length=1024, batch=1), backend.randn(1, 4, 1, 512), scale=0.05
+    )
 
 
 def test_nan_stays_in_its_row_and_stays_nan(backend):
@@ -159,11 +178,16 @@ def test_encode_writes_float64s_codes_and_only_its_own_slots(backend, name):
         vectors[0, 0, 3] = means[0, 0, 0, :width]  # encodes a zero vector
         actual, expected = (torch.full_like(pages.slabs[0][:2], 0x1234) for _ in range(2))
         backend.kernels.encode(pages.layout, vectors, means, encoder, actual, offset)
-        reference.encode(pages.layout, vectors, means, encoder._replace(matrix=encoder.matrix.double()), expected, offset)
+        reference.encode(
+            pages.layout, vectors, means, encoder._replace(matrix=encoder.matrix.double()), expected, offset
+        )
         slots = actual.permute(1, 2, 3, 0, 4).flatten(3)
         assert (slots[..., :offset] == 0x1234).all() and (slots[..., offset + count :] == 0x1234).all()
         # A coordinate on a cell's edge may round either way.
-        decoded, wanted = (reference.unpack(pages.layout, words)[:, :, offset : offset + count] for words in (actual, expected))
+        decoded, wanted = (
+            reference.unpack(pages.layout, words)[:, :, offset : offset + count]
+            for words in (actual, expected)
+        )
         assert (decoded != wanted).any(-1).float().mean() < 0.04
         assert error(decoded, wanted) < 0.02 and not decoded[0, 0, 3].any()
 
@@ -193,7 +217,9 @@ def test_offsets_beyond_32_bits(backend):
     # On a CPU the pages between the two rows are never touched, and cost nothing.
     stride = 2**31 + 64
     mask = torch.empty(stride + store.length, dtype=torch.bool, device=backend.device)
-    mask = mask.as_strided((2, 1, 1, store.length), (stride, 0, 0, 1)).copy_(backend.randn(2, 1, 1, store.length) > 0)
+    mask = mask.as_strided((2, 1, 1, store.length), (stride, 0, 0, 1)).copy_(
+        backend.randn(2, 1, 1, store.length) > 0
+    )
     backend.check_attention(store, backend.randn(2, 2, 1, 32), mask)
 
 

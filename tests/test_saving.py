@@ -42,11 +42,15 @@ def rewrite(path, change):
 def test_a_new_process_continues_through_a_refit_with_the_same_logits(saved, tmp_path):
     model, cache, path = saved
     python("-c", CONTINUE, path, tmp_path / "logits")
-    assert error(torch.load(tmp_path / "logits"), feed(model, random_tokens(2, 1000), cache, [1, 990, 9])) < 1e-5
+    assert (
+        error(torch.load(tmp_path / "logits"), feed(model, random_tokens(2, 1000), cache, [1, 990, 9])) < 1e-5
+    )
 
 
 @pytest.mark.parametrize("length", [0, 20, 400])
-@pytest.mark.parametrize("recipe", ["paper-2.5", "polar", Recipe(value_bits="exact", layers={1: {"key_bits": [5, 2]}})])
+@pytest.mark.parametrize(
+    "recipe", ["paper-2.5", "polar", Recipe(value_bits="exact", layers={1: {"key_bits": [5, 2]}})]
+)
 def test_every_kind_of_recipe_round_trips(tmp_path, recipe, length):
     model = tiny_model(dtype=torch.bfloat16)
     cache = TurboQuantCache(model.config, recipe)
@@ -65,7 +69,10 @@ def test_a_file_of_format_1_decodes_as_it_did_when_written():
     cache = TurboQuantCache.load(DATA / "format-1.safetensors", config, device=DEVICE)
     for index, expected in enumerate(json.loads((DATA / "format-1.json").read_text())):
         layer = cache.layers[index]
-        assert error(torch.stack([layer.keys, layer.values])[:, 0, 0, 5::60].cpu(), torch.tensor(expected)) < 5e-3
+        assert (
+            error(torch.stack([layer.keys, layer.values])[:, 0, 0, 5::60].cpu(), torch.tensor(expected))
+            < 5e-3
+        )
     assert all(row.packed for row in cache.layer_reports())
 
 
@@ -97,7 +104,12 @@ def test_a_truncated_file(saved, kept):
         (lambda tensors, metadata: metadata.update(version="2"), "version 2 is newer"),
         (lambda tensors, metadata: metadata.update(format="pt"), "not a saved TurboQuantCache"),
         (lambda tensors, metadata: tensors.pop("layers.1.keys.means"), "damaged"),
-        (lambda tensors, metadata: tensors.update({"layers.0.keys.words": tensors["layers.0.keys.words"][1:]}), "contradicts"),
+        (
+            lambda tensors, metadata: tensors.update(
+                {"layers.0.keys.words": tensors["layers.0.keys.words"][1:]}
+            ),
+            "contradicts",
+        ),
         (lambda tensors, metadata: tensors["layers.0.keys.pins"].fill_(9999), "impossible positions"),
     ],
 )
@@ -108,7 +120,9 @@ def test_a_file_that_cannot_be_trusted(saved, change, cause):
         TurboQuantCache.load(path, model.config)
 
 
-@pytest.mark.parametrize("change", [{"family": "qwen2"}, {"num_hidden_layers": 3}, {"head_dim": 16}, {"rope_theta": 5e5}])
+@pytest.mark.parametrize(
+    "change", [{"family": "qwen2"}, {"num_hidden_layers": 3}, {"head_dim": 16}, {"rope_theta": 5e5}]
+)
 def test_another_models_cache(saved, change):
     with pytest.raises(ValueError, match="another model's cache"):
         TurboQuantCache.load(saved[2], tiny_config(**change))

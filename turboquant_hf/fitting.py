@@ -26,7 +26,9 @@ def second_moment(vectors: Tensor, valid: Tensor) -> Tensor:
     moment /= size
     diagonal, identity = moment.diagonal(dim1=2, dim2=3).diag_embed(), torch.eye(width, device=vectors.device)
     scarcity = (width / (width + 4 * count)) ** 2
-    moment = torch.lerp(moment, diagonal, (_SHRINKAGE + scarcity).clamp_max(1)) + (_FLOOR + scarcity**3) * identity
+    moment = (
+        torch.lerp(moment, diagonal, (_SHRINKAGE + scarcity).clamp_max(1)) + (_FLOOR + scarcity**3) * identity
+    )
     return moment.where((size > 1e-30) & size.isfinite(), identity)
 
 
@@ -76,7 +78,9 @@ def fitted_basis(layout: Layout, keys: Tensor, queries: Tensor | None, seed: int
     root = identity if queries is None else torch.linalg.cholesky_ex(queries.to(solver).double()).L
     spectrum, directions = (x.flip(-1) for x in torch.linalg.eigh(root.mT @ keys @ root))
     variances = (spectrum / spectrum[..., :1]).clamp_min(1e-14).sqrt()
-    basis = torch.linalg.solve_triangular(root, directions.mT * variances.sqrt()[..., None], upper=False, left=False)
+    basis = torch.linalg.solve_triangular(
+        root, directions.mT * variances.sqrt()[..., None], upper=False, left=False
+    )
 
     # Channels that pad the width are always zero, and only keep the basis square.
     basis = torch.nn.functional.pad(basis.float(), (0, spare, 0, spare))
@@ -95,7 +99,9 @@ def encoder_for(layout: Layout, basis: Tensor, importance: Tensor) -> Encoder:
     square = basis[:, :, : layout.padded]
     if basis.is_cpu and layout.padded > 128:
         # Once torch.set_num_threads has been called, MKL's batched LU of larger matrices fails or hangs.
-        matrix = torch.stack([torch.linalg.inv_ex(one).inverse for one in square.flatten(0, 1)]).view_as(square)
+        matrix = torch.stack([torch.linalg.inv_ex(one).inverse for one in square.flatten(0, 1)]).view_as(
+            square
+        )
     else:
         matrix = torch.linalg.inv_ex(square).inverse
     has_projection = layout.sketch and layout.method != "polar"

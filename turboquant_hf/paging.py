@@ -25,7 +25,10 @@ def mean(vectors: Tensor, valid: Tensor, layout: Layout) -> Tensor:
 
 def _page_means(vectors: Tensor, valid: Tensor, layout: Layout) -> Tensor:
     blocks = zip(vectors.split(_ENCODE_BLOCK * PAGE, 2), valid.split(_ENCODE_BLOCK * PAGE, 1), strict=True)
-    return torch.cat([mean(x.unflatten(2, (-1, PAGE)), counted.unflatten(1, (-1, PAGE)), layout) for x, counted in blocks], 2)
+    return torch.cat(
+        [mean(x.unflatten(2, (-1, PAGE)), counted.unflatten(1, (-1, PAGE)), layout) for x, counted in blocks],
+        2,
+    )
 
 
 def _slab(layout: Layout, like: Tensor, pages: int) -> Tensor:
@@ -41,14 +44,18 @@ def no_pages(layout: Layout, like: Tensor, position: int, reserve: int) -> Pages
 
 def _extended(old: Tensor, new: Tensor) -> Tensor:
     """Join along the segment axis. Rows that shared a basis until now each get their copy."""
-    return torch.cat([old.expand(*new.shape[:2], *old.shape[2:]), new], 2) if old.shape[2] else new.contiguous()
+    return (
+        torch.cat([old.expand(*new.shape[:2], *old.shape[2:]), new], 2) if old.shape[2] else new.contiguous()
+    )
 
 
 def open_segment(pages: Pages, basis: tuple[Tensor, Tensor] | None, centre: Tensor | None) -> Pages:
     """Begin a segment at the next page, with a new basis and importance, a new mean, or both."""
     pages = replace(pages, starts=(*pages.starts, pages_for(pages.end)))
     if basis:
-        pages = replace(pages, bases=_extended(pages.bases, basis[0]), importance=_extended(pages.importance, basis[1]))
+        pages = replace(
+            pages, bases=_extended(pages.bases, basis[0]), importance=_extended(pages.importance, basis[1])
+        )
     return pages if centre is None else replace(pages, means=_extended(pages.means, centre))
 
 
@@ -56,10 +63,15 @@ def encode(pages: Pages, vectors: Tensor, valid: Tensor, slab_pages: int) -> Pag
     """Pack vectors [batch, heads, tokens, width] that follow the last token and end a page, into the last segment."""
     layout, start, end = pages.layout, pages.end, pages.end + vectors.shape[2]
     missing, opened = pages_for(end) - pages.slab_starts[-1], -start % PAGE
-    slabs = [_slab(layout, vectors, min(slab_pages, missing - done)) for done in range(0, missing, slab_pages)]
+    slabs = [
+        _slab(layout, vectors, min(slab_pages, missing - done)) for done in range(0, missing, slab_pages)
+    ]
     pages = replace(pages, slabs=(*pages.slabs, *slabs), end=end)
     if layout.method == "fitted" and opened < end - start:
-        pages = replace(pages, means=_extended(pages.means, _page_means(vectors[:, :, opened:], valid[:, opened:], layout)))
+        pages = replace(
+            pages,
+            means=_extended(pages.means, _page_means(vectors[:, :, opened:], valid[:, opened:], layout)),
+        )
 
     encoder = encoder_for(layout, pages.bases[:, :, -1], pages.importance[:, :, -1])
     for block in range(start // PAGE, pages_for(end), _ENCODE_BLOCK):
@@ -78,7 +90,9 @@ def keep(pages: Pages, first: int, end: int, reserved: bool) -> Pages:
     if not reserved:
         # Part of a slab would keep all of it alive, so it is copied.
         parts = (words for _, words in pages.stretches(first, stop))
-        slabs = tuple(words if words.nbytes == words.untyped_storage().nbytes() else words.clone() for words in parts)
+        slabs = tuple(
+            words if words.nbytes == words.untyped_storage().nbytes() else words.clone() for words in parts
+        )
     low = sum(start <= first for start in pages.starts) - 1
     segments = slice(low, max(sum(start < stop for start in pages.starts), low + 1))
 
@@ -95,7 +109,11 @@ def keep(pages: Pages, first: int, end: int, reserved: bool) -> Pages:
 def rewindow(tokens: Tokens, start: int, length: int, capacity: int) -> Tokens:
     """The same pins, and the window's tokens from `start` on, in a new buffer with room for `capacity`."""
     batch, heads, pins = tokens.pins.shape
-    moved = replace(tokens, exact=tokens.exact.new_empty(batch, heads, pins + capacity, tokens.exact.shape[3]), start=start)
+    moved = replace(
+        tokens,
+        exact=tokens.exact.new_empty(batch, heads, pins + capacity, tokens.exact.shape[3]),
+        start=start,
+    )
     moved.exact[:, :, :pins] = tokens.exact[:, :, :pins]
     if length > start:
         moved.window(start, length).copy_(tokens.window(start, length))

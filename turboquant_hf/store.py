@@ -77,7 +77,12 @@ class Store:
             found = (new.shape[0], new.shape[1], new.shape[3], new.dtype, new.device)
             expected = (held.shape[0], held.shape[1], held.shape[3], held.dtype, held.device)
             if found != expected:
-                facts = zip(("batch size", "head count", "head width", "dtype", "device"), found, expected, strict=True)
+                facts = zip(
+                    ("batch size", "head count", "head width", "dtype", "device"),
+                    found,
+                    expected,
+                    strict=True,
+                )
                 fact, now, before = next(entry for entry in facts if entry[1] != entry[2])
                 raise ValueError(
                     f"the cache holds {name} of {fact} {before}, and was given {now}; "
@@ -93,7 +98,8 @@ class Store:
         if not self.sides or any(side.slot(length) > side.exact.shape[2] for side in self.sides):
             with bookkeeping(keys.device):
                 sides = self.sides or [
-                    Tokens(x[:, :, :0], x.new_empty(*x.shape[:2], 0, dtype=torch.int32), 0) for x in (keys, values)
+                    Tokens(x[:, :, :0], x.new_empty(*x.shape[:2], 0, dtype=torch.int32), 0)
+                    for x in (keys, values)
                 ]
                 self.sides = tuple(self._with_room(side, side.start, length) for side in sides)
         backend_for(keys.device).append(*self.sides, keys.detach(), values.detach(), self.length)
@@ -122,7 +128,9 @@ class Store:
         if self.recipe.key_bits == self.recipe.value_bits == "exact":
             return torch.inf
         # A sliding layer may hold two bases for as long as it lives.
-        if self.sliding_window and self.sliding_window < max(EARLIEST_FIT, 4 * width, self.recipe.window + PAGE):
+        if self.sliding_window and self.sliding_window < max(
+            EARLIEST_FIT, 4 * width, self.recipe.window + PAGE
+        ):
             return torch.inf
         return min(max(4 * width, EARLIEST_FIT), LATEST_FIT)
 
@@ -139,7 +147,9 @@ class Store:
             device = self.sides[0].exact.device
             with bookkeeping(device):
                 batch = len(self.sides[0].exact)
-                valid = visible() if visible else torch.ones(batch, self.length, dtype=torch.bool, device=device)
+                valid = (
+                    visible() if visible else torch.ones(batch, self.length, dtype=torch.bool, device=device)
+                )
                 self._pack(end, query, valid)
         if query is not None:
             self._log(query)
@@ -147,7 +157,9 @@ class Store:
     def wants_queries(self, tokens: int, group: int) -> bool:
         """Whether `settle` would use the queries of the last `tokens` tokens."""
         due = (self.length - self.recipe.window) // PAGE * PAGE > self.packed_end
-        return bool(self._sampled(tokens, group)) or (due and bool(self.packed_end or self.length >= EARLIEST_FIT))
+        return bool(self._sampled(tokens, group)) or (
+            due and bool(self.packed_end or self.length >= EARLIEST_FIT)
+        )
 
     def _sampled(self, tokens: int, group: int) -> range:
         """Which of the last `tokens` positions to keep queries of: a vector for every three tokens."""
@@ -164,7 +176,9 @@ class Store:
         positions = positions[-most:]
         sample = query[:, :, :, positions[0] - self.length :: positions.step]
         # A decode step's query can usually be kept as it is, which saves a launch.
-        self.queries.append((sample.clone() if sample.nbytes < sample.untyped_storage().nbytes() else sample, positions))
+        self.queries.append(
+            (sample.clone() if sample.nbytes < sample.untyped_storage().nbytes() else sample, positions)
+        )
         excess = sum(len(logged) for _, logged in self.queries) - most
         while excess > 0:
             sample, logged = self.queries.pop(0)
@@ -173,7 +187,9 @@ class Store:
                 self.queries.insert(0, (sample, logged))
             excess -= len(logged)
 
-    def _query_sample(self, query: Tensor | None, valid: Tensor, most: int, spread: bool) -> tuple[Tensor, Tensor] | None:
+    def _query_sample(
+        self, query: Tensor | None, valid: Tensor, most: int, spread: bool
+    ) -> tuple[Tensor, Tensor] | None:
         """About `most` query vectors [batch, heads, n, width] and their validity [batch, n].
 
         They are the latest, or else `spread` over all of this call's.
@@ -182,12 +198,18 @@ class Store:
         if query is not None:
             step = max(query.shape[2] * query.shape[3] // most, 1) if spread else 1
             skip = (query.shape[3] - 1) % step
-            samples.append((query[:, :, :, skip::step], range(self.length - query.shape[3] + skip, self.length, step)))
+            samples.append(
+                (query[:, :, :, skip::step], range(self.length - query.shape[3] + skip, self.length, step))
+            )
         if not samples:
             return None
         group = samples[-1][0].shape[2]
         tokens = max(most // group, 1) * (1 + spread)
-        samples = [(sample[:, :, :, -tokens:], logged[-tokens:]) for sample, logged in samples if sample.shape[2] == group]
+        samples = [
+            (sample[:, :, :, -tokens:], logged[-tokens:])
+            for sample, logged in samples
+            if sample.shape[2] == group
+        ]
         vectors = torch.cat([sample.float() for sample, _ in samples], 3)[:, :, :, -tokens:]
         positions = [position for _, logged in samples for position in logged][-tokens:]
         return vectors.flatten(2, 3), valid[:, positions].repeat(1, group)
@@ -215,14 +237,18 @@ class Store:
             slab_pages = 1 if self.sliding_window else end
             if refit:
                 if start < boundary:
-                    pages = paging.encode(pages, side.window(start, boundary), typical[:, start:boundary], slab_pages)
+                    pages = paging.encode(
+                        pages, side.window(start, boundary), typical[:, start:boundary], slab_pages
+                    )
                 is_keys = side is self.sides[0]
                 queries = self._query_sample(query, valid, 4 * _FIT_QUERIES, spread=True) if is_keys else None
                 pages = self._open_segment(side, pages, typical, queries)
             pages = paging.encode(pages, side.window(pages.end, end), typical[:, pages.end : end], slab_pages)
             candidates = side.exact[:, :, : side.slot(end)]
             pinned = candidates.gather(2, chosen[..., None].expand(-1, -1, -1, layout.width))
-            exact = side.exact.new_empty(*pins.shape[:2], pins.shape[2] + self.recipe.window + PAGE, layout.width)
+            exact = side.exact.new_empty(
+                *pins.shape[:2], pins.shape[2] + self.recipe.window + PAGE, layout.width
+            )
             sides.append(Tokens(exact, pins, end, pages))
             exact[:, :, : pins.shape[2]] = pinned
             sides[-1].window(end, self.length).copy_(side.window(end, self.length))
@@ -239,7 +265,9 @@ class Store:
         self.refit_due = end + int((REFIT_GROWTH * self.fitted_on - packed).min())
         return refit
 
-    def _open_segment(self, side: Tokens, pages: Pages, typical: Tensor, queries: tuple[Tensor, Tensor] | None) -> Pages:
+    def _open_segment(
+        self, side: Tokens, pages: Pages, typical: Tensor, queries: tuple[Tensor, Tensor] | None
+    ) -> Pages:
         layout, seed = pages.layout, self.recipe.seed
         vectors, valid = side.window(pages.end, self.length), typical[:, pages.end :]
         if layout.method == "fitted":
@@ -259,7 +287,9 @@ class Store:
 
     def _covariance(self, side: Tokens, typical: Tensor, layout: Layout) -> Tensor:
         """Of recent keys around their pages' means. Packed history spares keeping running sums."""
-        start = max(min(side.start, self.length - _FIT_TOKENS.start), self.visible_from(self.length), self.oldest)
+        start = max(
+            min(side.start, self.length - _FIT_TOKENS.start), self.visible_from(self.length), self.oldest
+        )
         start = start // PAGE * PAGE
         count = max((self.length - start) // PAGE, 1)
         stride = -(-count * PAGE // _FIT_TOKENS.stop)
@@ -270,7 +300,9 @@ class Store:
         centred = vectors - paging.mean(vectors, valid, layout)[..., None, : layout.width].float()
         return fitting.second_moment(centred.flatten(2, 3), valid.flatten(1))
 
-    def _choose_pins(self, start: int, end: int, query: Tensor | None, valid: Tensor, is_first: Tensor) -> tuple[Tensor, Tensor]:
+    def _choose_pins(
+        self, start: int, end: int, query: Tensor | None, valid: Tensor, is_first: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Among the pins and the tokens about to be packed, those that recent queries attend to most.
 
         Returns their positions, and their indices among those candidates.
@@ -283,13 +315,19 @@ class Store:
         index = positions.clamp_min(0).long()
         usable = (positions >= 0) & valid[:, None].expand(-1, heads, -1).gather(2, index)
         scores = torch.zeros_like(positions, dtype=torch.float32)
-        if self.recipe.pinned and (sample := self._query_sample(query, valid, 3 * _PIN_QUERIES, spread=False)):
+        if self.recipe.pinned and (
+            sample := self._query_sample(query, valid, 3 * _PIN_QUERIES, spread=False)
+        ):
             vectors = keys.exact[:, :, : keys.slot(end)]
             if not keys.pages and start:  # exact keys sit at their positions
-                vectors = vectors.gather(2, (index - keys.start).clamp_min(0)[..., None].expand(-1, -1, -1, vectors.shape[3]))
+                vectors = vectors.gather(
+                    2, (index - keys.start).clamp_min(0)[..., None].expand(-1, -1, -1, vectors.shape[3])
+                )
             bias, shares = scores.masked_fill(~usable, -1e30), sample[1][:, None] / sample[1].shape[1]
             for head in range(heads):  # one at a time, since a long prompt has many candidates
-                logits = bias[:, head, None].baddbmm(sample[0][:, head], vectors[:, head].float().mT, alpha=self.query_scale)
+                logits = bias[:, head, None].baddbmm(
+                    sample[0][:, head], vectors[:, head].float().mT, alpha=self.query_scale
+                )
                 scores[:, head, None] = (shares @ logits.softmax(-1)).nan_to_num()
         if self.pin_scores is not None:
             scores[..., :count] = (scores[..., :count] + self.pin_scores) / 2
@@ -324,7 +362,10 @@ class Store:
         """Forget the tokens from position `length` on, which must leave at least one."""
         self.check_crop(length)
         removed, self.length = self.packed_end - length, length
-        kept = ((sample, range(logged.start, min(logged.stop, length), logged.step)) for sample, logged in self.queries)
+        kept = (
+            (sample, range(logged.start, min(logged.stop, length), logged.step))
+            for sample, logged in self.queries
+        )
         self.queries = [(sample[:, :, :, : len(logged)], logged) for sample, logged in kept if logged]
         with bookkeeping(self.sides[0].exact.device):
             sides = []
@@ -350,7 +391,8 @@ class Store:
             self.sides = tuple(paging.map_tensors(side, change) for side in self.sides)
             self.queries = [(change(sample, 0), logged) for sample, logged in self.queries]
             self.valid_packed, self.fitted_on, self.pin_scores = (
-                None if x is None else change(x, 0) for x in (self.valid_packed, self.fitted_on, self.pin_scores)
+                None if x is None else change(x, 0)
+                for x in (self.valid_packed, self.fitted_on, self.pin_scores)
             )
 
     def select(self, rows: Tensor) -> None:

@@ -38,14 +38,28 @@ class TurboQuantConfig:
         ranges = {"dimension": range(1, 2**20 + 1), "bits": range(1, MAX_BITS + 1), "seed": range(2**32)}
         for name, allowed in ranges.items():
             value = getattr(self, name)
-            if not isinstance(value, int | np.integer) or isinstance(value, bool) or int(value) not in allowed:
-                raise ValueError(f"{name} must be a whole number from {allowed[0]} to {allowed[-1]}, not {value!r}")
-        choices = {"rotation": ("dense", "hadamard"), "projection": ("gaussian", "rademacher"), "codec": ("scalar", "polar")}
+            if (
+                not isinstance(value, int | np.integer)
+                or isinstance(value, bool)
+                or int(value) not in allowed
+            ):
+                raise ValueError(
+                    f"{name} must be a whole number from {allowed[0]} to {allowed[-1]}, not {value!r}"
+                )
+        choices = {
+            "rotation": ("dense", "hadamard"),
+            "projection": ("gaussian", "rademacher"),
+            "codec": ("scalar", "polar"),
+        }
         for name, options in choices.items():
             if getattr(self, name) not in options:
-                raise ValueError(f"{name} must be {options[0]!r} or {options[1]!r}, not {getattr(self, name)!r}")
+                raise ValueError(
+                    f"{name} must be {options[0]!r} or {options[1]!r}, not {getattr(self, name)!r}"
+                )
         if self.dimension > _MOST_DENSE and (self.rotation == "dense" or self.qjl_enabled):
-            raise ValueError(f"a dimension above {_MOST_DENSE} needs rotation='hadamard' and qjl_enabled=False")
+            raise ValueError(
+                f"a dimension above {_MOST_DENSE} needs rotation='hadamard' and qjl_enabled=False"
+            )
 
     @cached_property
     def layout(self) -> Layout:
@@ -90,15 +104,21 @@ class TurboQuant:
     def __init__(self, config: TurboQuantConfig) -> None:
         self.config, self.layout = config, config.layout
         width = self.layout.padded
-        self.rotation = (DenseRotation if config.rotation == "dense" else HadamardRotation)(width, config.seed)
+        self.rotation = (DenseRotation if config.rotation == "dense" else HadamardRotation)(
+            width, config.seed
+        )
         has_projection = config.qjl_enabled and config.codec == "scalar"
-        self.projection = generate_projection(width, config.projection, config.seed).T if has_projection else None
+        self.projection = (
+            generate_projection(width, config.projection, config.seed).T if has_projection else None
+        )
 
     def _rows(self, x: Any, name: str) -> tuple[Tensor, tuple[int, ...]]:
         """[n, dimension], and the shape that n stands for."""
         x = x.detach() if isinstance(x, Tensor) else torch.from_numpy(np.require(x, requirements="CW"))
         if x.dim() == 0 or x.shape[-1] != self.config.dimension:
-            raise ValueError(f"{name} must have width {self.config.dimension} in the last axis, and the shape is {list(x.shape)}")
+            raise ValueError(
+                f"{name} must have width {self.config.dimension} in the last axis, and the shape is {list(x.shape)}"
+            )
         if x.is_complex():
             raise ValueError(f"{name} must be real, not {x.dtype}")
         return x.reshape(-1, x.shape[-1]), tuple(x.shape[:-1])
@@ -127,7 +147,9 @@ class TurboQuant:
                 rotated, factors = self._rotate(rows[page * PAGE : (page + step) * PAGE], "vectors")
                 backend_of(layout, rows.device).quantize(layout, rotated[None, None], encoder, block, 0)
             # A power of two scales bf16 exactly. Polar's radius has its exponent in its last word.
-            scales = block[:, 0, 0, -1 if layout.method == "polar" else layout.groups[0].scale_row :].view(torch.bfloat16)
+            scales = block[:, 0, 0, -1 if layout.method == "polar" else layout.groups[0].scale_row :].view(
+                torch.bfloat16
+            )
             scales *= torch.nn.functional.pad(factors[:, 0], (0, -len(factors) % PAGE)).view(-1, 1, PAGE)
         whole, rest = divmod(len(rows), PAGE)
         pages = words[:whole, 0, 0] if whole > 64 else words[:whole, 0, 0].clone()
@@ -138,7 +160,9 @@ class TurboQuant:
         if not isinstance(packed, PackedVectors):
             raise TypeError(f"expected what compress() returns, not a {type(packed).__name__}")
         if packed.config != self.config:
-            raise ValueError(f"these vectors were packed under another config, {packed.config}; this one is {self.config}")
+            raise ValueError(
+                f"these vectors were packed under another config, {packed.config}; this one is {self.config}"
+            )
 
     def _unrotate(self, coded: Tensor) -> Tensor:
         """From [..., columns]. QJL's bits serve inner products only, but error signs refine the vector."""
@@ -149,7 +173,10 @@ class TurboQuant:
     def decompress(self, packed: PackedVectors) -> Any:
         """The reconstruction of least squared error, in the input's shape."""
         self._check(packed)
-        backend, step = backend_of(self.layout, packed.rest.device), max(_BLOCK // self.layout.padded // PAGE, 1)
+        backend, step = (
+            backend_of(self.layout, packed.rest.device),
+            max(_BLOCK // self.layout.padded // PAGE, 1),
+        )
         out = packed.rest.new_empty(pages_for(len(packed)) * PAGE, self.layout.width, dtype=torch.float32)
         done = 0
         for words in (block for slab in packed.slabs() for block in slab.split(step)):
@@ -165,8 +192,12 @@ class TurboQuant:
             coded, factors = self._rotate(rows.to(slabs[0].device), "queries")
             coded = coded * factors
             if self.layout.sketch:
-                coded = torch.cat([coded, coded if self.projection is None else coded @ self.projection.to(coded)], -1)
-            scores = backend_of(self.layout, coded.device).score(_as_pages(self.layout, slabs, count), coded[None, None, None])
+                coded = torch.cat(
+                    [coded, coded if self.projection is None else coded @ self.projection.to(coded)], -1
+                )
+            scores = backend_of(self.layout, coded.device).score(
+                _as_pages(self.layout, slabs, count), coded[None, None, None]
+            )
         return scores.reshape(*shape, count)
 
     def inner_product(self, query: Vectors, packed: PackedVectors) -> Any:
@@ -205,7 +236,17 @@ class TurboQuantKVCache:
     def __init__(self, config: TurboQuantConfig) -> None:
         self.config = config
         self._key_codec = TurboQuant(config)
-        self._value_codec = TurboQuant(TurboQuantConfig(config.dimension, config.bits, False, config.rotation, config.projection, config.codec, config.seed))
+        self._value_codec = TurboQuant(
+            TurboQuantConfig(
+                config.dimension,
+                config.bits,
+                False,
+                config.rotation,
+                config.projection,
+                config.codec,
+                config.seed,
+            )
+        )
         self._keys, self._values = _Growing(), _Growing()
 
     def __len__(self) -> int:
@@ -225,7 +266,9 @@ class TurboQuantKVCache:
 
     def attention_scores(self, query: Vectors) -> Any:
         """The estimates of query . key, [..., tokens], before any scaling or softmax."""
-        return _like(self._key_codec._scores(query, self._keys.slabs, len(self)), not isinstance(query, Tensor))
+        return _like(
+            self._key_codec._scores(query, self._keys.slabs, len(self)), not isinstance(query, Tensor)
+        )
 
     def attend(self, query: Vectors) -> Any:
         """softmax(scores / sqrt(dimension)) @ values, in the query's shape."""
@@ -233,6 +276,8 @@ class TurboQuantKVCache:
             raise ValueError("the cache is empty: append a key and a value first")
         scores, layout = self._key_codec._scores(query, self._keys.slabs, len(self)), self._value_codec.layout
         weights = (scores / math.sqrt(layout.width)).softmax(-1).reshape(1, 1, -1, len(self))
-        sums = backend_of(layout, scores.device).accumulate(_as_pages(layout, self._values.slabs, len(self)), weights)
+        sums = backend_of(layout, scores.device).accumulate(
+            _as_pages(layout, self._values.slabs, len(self)), weights
+        )
         out = self._value_codec._unrotate(sums[0, 0]).reshape(*scores.shape[:-1], layout.width)
         return _like(out, not isinstance(query, Tensor))

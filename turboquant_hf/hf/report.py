@@ -41,7 +41,9 @@ def held_tensors(value: Any) -> Iterator[Tensor]:
 def storage_bytes(layer: Any, seen: set[tuple[Any, int]]) -> int:
     """Bytes of any cache layer's allocations, leaving out those in `seen`, which is then extended."""
     held = held_tensors([layer, vars(layer)])
-    storages = {(x.device, x.untyped_storage().data_ptr()): x.untyped_storage().nbytes() for x in held if x.dim()}
+    storages = {
+        (x.device, x.untyped_storage().data_ptr()): x.untyped_storage().nbytes() for x in held if x.dim()
+    }
     total = sum(size for key, size in storages.items() if key not in seen)
     seen.update(storages)
     return total
@@ -58,7 +60,9 @@ def layer_reports(layers: Iterable[Any]) -> list[LayerReport]:
     for index, layer in enumerate(layers):
         nbytes = storage_bytes(layer, seen)
         if not isinstance(layer, PackedLayer):
-            rows.append(LayerReport(index, 0, 0, 0, 0, nbytes, nbytes, f"not packed ({type(layer).__name__})"))
+            rows.append(
+                LayerReport(index, 0, 0, 0, 0, nbytes, nbytes, f"not packed ({type(layer).__name__})")
+            )
         elif not (store := layer.store).sides:
             rows.append(LayerReport(index, 0, 0, 0, 0, nbytes, nbytes, "empty"))
         else:
@@ -66,7 +70,9 @@ def layer_reports(layers: Iterable[Any]) -> list[LayerReport]:
             pins = max(side.pins.shape[2] for side in store.sides)
             exact = min(store.length - store.packed_end + pins, tokens)
             dense = sum(side.exact[:, :, :1].nbytes for side in store.sides) * tokens
-            rows.append(LayerReport(index, tokens - exact, exact, *map(_bits, store.sides), nbytes, dense, layer.path))  # type: ignore[call-arg, arg-type]
+            rows.append(
+                LayerReport(index, tokens - exact, exact, *map(_bits, store.sides), nbytes, dense, layer.path)
+            )  # type: ignore[call-arg, arg-type]
     return rows
 
 

@@ -53,15 +53,25 @@ def _describe_layer(layer: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
         layer.settle()
         facts = _describe_store(layer.store, tensors)
     elif type(layer) is not LinearAttentionLayer and any(x.dim() for x in held_tensors(vars(layer))):
-        raise ValueError(f"cannot save this model's cache: the format has no place for a {type(layer).__name__}")
+        raise ValueError(
+            f"cannot save this model's cache: the format has no place for a {type(layer).__name__}"
+        )
     if isinstance(layer, LinearAttentionLayer):
         for i in (i for i, used in layer.has_previous_state.items() if used):
             tensors[f"conv.{i}"] = layer.conv_states[i][..., -layer.conv_kernel_size[i] :]
-        tensors |= {f"recurrent.{i}": state for i, state in layer.recurrent_states.items() if state is not None}
+        tensors |= {
+            f"recurrent.{i}": state for i, state in layer.recurrent_states.items() if state is not None
+        }
     return facts
 
 
-def save(path: "str | os.PathLike[str]", layers: list[Any], model: ModelFacts, recipe: Recipe, max_cache_len: int | None) -> None:
+def save(
+    path: "str | os.PathLike[str]",
+    layers: list[Any],
+    model: ModelFacts,
+    recipe: Recipe,
+    max_cache_len: int | None,
+) -> None:
     header: dict[str, Any] = {"model": model.identity, "max_cache_len": max_cache_len, "layers": []}
     header["recipe"] = {**recipe.settings(), "name": recipe.name}
     tensors = {}
@@ -69,7 +79,9 @@ def save(path: "str | os.PathLike[str]", layers: list[Any], model: ModelFacts, r
         own: dict[str, Tensor] = {}
         header["layers"].append(_describe_layer(layer, own))
         for name, tensor in own.items():
-            tensors[f"layers.{index}.{name}"] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            tensors[f"layers.{index}.{name}"] = tensor.detach().to(
+                "cpu", copy=True, memory_format=torch.contiguous_format
+            )
     path = Path(path)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
         draft = Path(folder) / "draft"
@@ -92,7 +104,9 @@ class SavedCache:
         """Each entry of `shape` is a size, a tuple of sizes, or None for any."""
         tensor = self.file.get_tensor(name)
         allowed = [wanted if isinstance(wanted, tuple) else (wanted,) for wanted in shape]
-        fits = not shape or all(None in sizes or size in sizes for size, sizes in zip(tensor.shape, allowed, strict=True))
+        fits = not shape or all(
+            None in sizes or size in sizes for size, sizes in zip(tensor.shape, allowed, strict=True)
+        )
         if not fits or dtype not in (None, tensor.dtype):
             raise ValueError(f"{name} is {tensor.dtype} {list(tensor.shape)}, which its header contradicts")
         return tensor.to(self.device, copy=True)
@@ -111,10 +125,14 @@ class SavedCache:
             words = torch.cat([words, words.new_zeros(pages_for(store.reserve) - count, *words.shape[1:])])
         fitted = layout.method == "fitted"
         shared = ((1, batch), (1, heads), len(starts) if fitted else 1)
-        means = self._tensor(f"{prefix}.means", torch.bfloat16, batch, heads, count if fitted else len(starts), layout.padded)
+        means = self._tensor(
+            f"{prefix}.means", torch.bfloat16, batch, heads, count if fitted else len(starts), layout.padded
+        )
         bases = self._tensor(f"{prefix}.bases", torch.bfloat16, *shared, layout.columns, layout.padded)
         importance = self._tensor(f"{prefix}.importance", torch.float32, *shared, layout.padded)
-        if not fitted and torch.equal(bases, (plain := shared_basis(layout, store.recipe.seed, self.device))[0]):
+        if not fitted and torch.equal(
+            bases, (plain := shared_basis(layout, store.recipe.seed, self.device))[0]
+        ):
             bases, importance = plain
         slabs = tuple(page.clone() for page in words.split(1)) if store.sliding_window else (words,)
         return Pages(layout, slabs, first, end, starts, means, bases, importance)
@@ -124,17 +142,32 @@ class SavedCache:
             setattr(store, name, facts[name])
         for name in (name for name in _SIDES if store.length):
             start, is_packed = facts[name]["start"], "layout" in facts[name]
-            pins = self._tensor(f"{prefix}.{name}.pins", torch.int32, None, None, store.recipe.pinned * is_packed)
-            exact = self._tensor(f"{prefix}.{name}.exact", None, *pins.shape[:2], pins.shape[2] + store.length - start, None)
+            pins = self._tensor(
+                f"{prefix}.{name}.pins", torch.int32, None, None, store.recipe.pinned * is_packed
+            )
+            exact = self._tensor(
+                f"{prefix}.{name}.exact", None, *pins.shape[:2], pins.shape[2] + store.length - start, None
+            )
             if start > store.length or (pins >= start).any():
                 raise ValueError(f"{prefix}.{name} has impossible positions")
             pages = self._pages(f"{prefix}.{name}", facts[name], exact, store) if is_packed else None
             store.sides += (Tokens(exact, pins, start, pages),)
-        if len({(side.pins.shape, side.start, side.pages.first, side.pages.starts) for side in store.sides if side.pages}) > 1:
+        if (
+            len(
+                {
+                    (side.pins.shape, side.start, side.pages.first, side.pages.starts)
+                    for side in store.sides
+                    if side.pages
+                }
+            )
+            > 1
+        ):
             raise ValueError(f"the keys and values of {prefix} disagree")
         for name in (name for name in _TALLIES if store.packed_end):
             setattr(store, name, self._tensor(f"{prefix}.{name}"))
-        store.queries = [(self._tensor(f"{prefix}.queries.{i}"), range(*span)) for i, span in enumerate(facts["queries"])]
+        store.queries = [
+            (self._tensor(f"{prefix}.queries.{i}"), range(*span)) for i, span in enumerate(facts["queries"])
+        ]
 
     def restore(self, layers: list[Any]) -> None:
         length = max(facts.get("length", 0) for facts in self.header["layers"])
@@ -163,12 +196,16 @@ def opened(path: "str | os.PathLike[str]", model: ModelFacts, device: torch.devi
             if metadata.get("format") != FORMAT:
                 raise ValueError("it is not a saved TurboQuantCache")
             if int(metadata["version"]) > VERSION:
-                raise ValueError(f"its format version {metadata['version']} is newer than {VERSION}; upgrade turboquant_hf")
+                raise ValueError(
+                    f"its format version {metadata['version']} is newer than {VERSION}; upgrade turboquant_hf"
+                )
             header = json.loads(metadata["cache"])
             for name, ours in model.identity.items():
                 theirs = header["model"].get(name)
                 if None not in (ours, theirs) and ours != theirs:
-                    raise ValueError(f"it is another model's cache: its {name} is {theirs!r}, and this model's is {ours!r}")
+                    raise ValueError(
+                        f"it is another model's cache: its {name} is {theirs!r}, and this model's is {ours!r}"
+                    )
             yield SavedCache(file, header, device)
     except (SafetensorError, KeyError, IndexError) as error:
         raise ValueError(f"cannot load {path}: it is truncated or damaged ({error})") from None

@@ -61,7 +61,9 @@ class EagerStep:
         return size >= self.skipped + self.span.length - self.span.offset
 
     def _narrow(self, x: Tensor) -> Tensor:
-        return x.narrow(-1, self.skipped, self.span.length - self.span.offset) if self.layer.max_cache_len else x
+        return (
+            x.narrow(-1, self.skipped, self.span.length - self.span.offset) if self.layer.max_cache_len else x
+        )
 
     def _widen(self, x: Tensor, axis: int, size: int) -> Tensor:
         if x.shape[axis] == size:
@@ -71,7 +73,12 @@ class EagerStep:
     def _exact(self, side: int) -> Tensor:
         if self.tracked and self.is_first:
             return self.tracked[side]
-        return self._run(lambda: (attention.dequantize(self.sides[side], self.span), "dequantized" if self.sides[side].pages else "exact"))
+        return self._run(
+            lambda: (
+                attention.dequantize(self.sides[side], self.span),
+                "dequantized" if self.sides[side].pages else "exact",
+            )
+        )
 
     def _run(self, operation: Callable[..., tuple[Tensor, str]], *inputs: Tensor | None) -> Tensor:
         """An operation on the cache, which runs outside autograd and autocast."""
@@ -79,8 +86,13 @@ class EagerStep:
         if torch.is_autocast_enabled(device):
             dtype = torch.get_autocast_dtype(device)
             with torch.autocast(device, enabled=False):
-                return self._run(operation, *(x.to(dtype) if x is not None and x.is_floating_point() else x for x in inputs))
-        if torch.is_grad_enabled() and (self.tracked or any(x is not None and x.requires_grad for x in inputs)):
+                return self._run(
+                    operation,
+                    *(x.to(dtype) if x is not None and x.is_floating_point() else x for x in inputs),
+                )
+        if torch.is_grad_enabled() and (
+            self.tracked or any(x is not None and x.requires_grad for x in inputs)
+        ):
             with torch.no_grad():
                 result = self._run(operation, *(None if x is None else x.detach() for x in inputs))
             return _NoGradient.apply(result, *inputs, *self.tracked)
@@ -98,7 +110,10 @@ class EagerStep:
             heads = self.sides[KEYS].exact.shape[1]
             group, rest = divmod(query_heads * count, heads * max(self.tokens, 1))
             if group and not rest and self.tokens and store.wants_queries(self.tokens, group):
-                grouped, store.query_scale = query.detach().reshape(batch, heads, group, self.tokens, width), scale
+                grouped, store.query_scale = (
+                    query.detach().reshape(batch, heads, group, self.tokens, width),
+                    scale,
+                )
 
         def valid() -> Tensor:
             assert visible
@@ -114,7 +129,9 @@ class EagerStep:
             if mask is not None and query.shape[1] != keys.shape[1]:
                 keys, values = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (keys, values))
             grouped = query.shape[1] != keys.shape[1]
-            out = scaled_dot_product_attention(query, keys, values, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
+            out = scaled_dot_product_attention(
+                query, keys, values, mask, is_causal=causal, scale=scale, enable_gqa=grouped
+            )
         else:
             if causal:
                 shape = (1, 1, query.shape[2], self.span.length - self.span.offset)
