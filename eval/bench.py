@@ -73,9 +73,10 @@ def main(args: Namespace) -> None:
 
     rows = [row for unit in run.complete(len(work), measure, "cases") for row in unit]
     text = [
-        f"{name}, which reads {bandwidth:.0f} GB/s. The kernels agree with the reference. Everything is bf16, and models have "
-        f"random weights in {bench_models.shape_for(device)}'s shape. Times are medians, for each token in decode; spread is "
-        "the interquartile range; speedup is over the case's fastest uncompressed baseline."
+        f"{name}, which reads {bandwidth:.0f} GB/s. The kernels agree with the reference. Everything is "
+        f"bf16, and models have random weights in {bench_models.shape_for(device)}'s shape. Times are "
+        "medians, for each token in decode; spread is the interquartile range; speedup is over the case's "
+        "fastest uncompressed baseline."
     ]
     for suite in suites:
         own = [row for row in rows if row["suite"] == suite]

@@ -113,28 +113,27 @@ def _decode(
 def _prefill(device: torch.device, context: int, chunk: int | None) -> list[Entry]:
     model = _model(shape_for(device), device)
     tokens = torch.randint(model.config.vocab_size, (1, context), device=device)
+
+    def prepare(name: str) -> Callable[[], object]:
+        past = inputs.contender(name, model.config).make()
+        return partial(_generate, model, tokens, past, 1, prefill_chunk_size=chunk)
+
     return [
-        Entry(
-            name,
-            lambda make=inputs.contender(kind, model.config).make: partial(
-                _generate, model, tokens, make(), 1, prefill_chunk_size=chunk
-            ),
-            role,
-        )  # type: ignore[misc]
-        for name, kind, role in (("DynamicCache", "exact", "baseline"), ("default", "default", "ours"))
+        Entry("DynamicCache", partial(prepare, "exact"), "baseline"),
+        Entry("default", partial(prepare, "default")),
     ]
 
 
 def cases(suite: str, device: torch.device, quick: bool) -> Iterator[Case]:
     if suite == "prefill":
-        for context, chunk in [(2048, None), (8192, None), (8192, 1024)][: 1 if quick else 3]:
+        for context, chunk in [(2048, None), (8192, None), (4096, 1024)][: 1 if quick else 3]:
             yield (
                 f"{context} tokens" + f", chunks of {chunk}" * bool(chunk),
                 partial(_prefill, device, context, chunk),
             )
         return
     # Short contexts run long enough to include their packing and refits.
-    plain = [(16, 1, 512), (512, 1, 512), (2048, 1, 128), (7900, 1, 32), (32768, 1, 16), (1024, 8, 32)]
+    plain = [(16, 1, 512), (512, 1, 512), (3000, 1, 32), (7900, 1, 32), (32768, 1, 16), (3000, 10, 8)]
     plain += [(32768, 8, 32), (4096, 32, 32)] * (device.type == "cuda")
     if quick:
         plain = [(512, 1, 128), (32768, 8, 32) if device.type == "cuda" else (7900, 1, 16)]

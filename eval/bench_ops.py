@@ -146,14 +146,11 @@ def _vectors(count: int, operation: str, device: torch.device) -> list[Entry]:
     for name, qjl in (("3 bits + QJL", True), ("3 bits", False)):
         quantizer = TurboQuant(TurboQuantConfig(128, 3, qjl))
         packed = quantizer.compress(x)
-        call = (
-            partial(quantizer.compress, x)
-            if operation == "compress"
-            else partial(quantizer.inner_product, query, packed)
-        )
-        entries.append(
-            Entry(name, lambda call=call: call, nbytes=x.nbytes if operation == "compress" else packed.nbytes)
-        )  # type: ignore[misc]
+        if operation == "compress":
+            entries.append(Entry(name, partial(partial, quantizer.compress, x), nbytes=x.nbytes))
+        else:
+            prepare = partial(partial, quantizer.inner_product, query, packed)
+            entries.append(Entry(name, prepare, nbytes=packed.nbytes))
     return entries
 
 

@@ -66,6 +66,5 @@ def main(args: Namespace) -> None:
             rows, ("cache", "answer", "bytes", "tokens/s"), floatfmt=".1f", intfmt=",", disable_numparse=[1]
         )
     )
-    print(
-        f"\n{rows[0][2] / rows[-1][2]:.1f}x smaller and {rows[-1][3] / rows[0][3]:.1f}x the decoding speed, on {model.device}."
-    )
+    smaller, faster = rows[0][2] / rows[-1][2], rows[-1][3] / rows[0][3]
+    print(f"\n{smaller:.1f}x smaller and {faster:.1f}x the decoding speed, on {model.device}.")

@@ -64,7 +64,7 @@ class Prompt:
             cache.update(*(side.window(0, record.length) for side in record.sides), index)
             if isinstance(layer := cache.layers[index], PackedLayer):
                 query, valid = record.shown
-                layer.store.query_scale, layer.store.blind = record.query_scale, record.blind
+                layer.store.queries.scale, layer.store.blind = record.queries.scale, record.blind
                 layer.settle(query, None if valid is None else valid.clone)
         return cache
 

@@ -1,4 +1,4 @@
-"""Retrieval tasks, generated from a seed. The four beyond the single needle follow RULER (Hsieh et al., 2024)."""
+"""Retrieval tasks, made from a seed. All but the single needle follow RULER (Hsieh et al., 2024)."""
 
 import random
 import string

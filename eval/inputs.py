@@ -189,10 +189,12 @@ def token_windows(tokenizer: Any, text: str, context: int, count: int) -> Tensor
     tokens = tokenizer(text[: 32 * size * count], add_special_tokens=False, verbose=False).input_ids
     if len(tokens) < size:
         raise ValueError(
-            f"the text has {len(tokens)} tokens, fewer than the context of {context}: use a longer text or a shorter --context"
+            f"the text has {len(tokens)} tokens, fewer than the context of {context}: "
+            "use a longer text or a shorter --context"
         )
     if len(tokens) < size * count:
         raise ValueError(
-            f"the text has {len(tokens)} tokens, enough for {len(tokens) // size} of the {count} windows: use a longer text or fewer --windows"
+            f"the text has {len(tokens)} tokens, enough for {len(tokens) // size} of the {count} windows: "
+            "use a longer text or fewer --windows"
         )
     return torch.tensor([start + tokens[i * size : (i + 1) * size] for i in range(count)])

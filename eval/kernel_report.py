@@ -48,6 +48,5 @@ def main(args: Namespace) -> None:
         for report in kernel_reports(target, args.recipe, args.width, args.masked)
     ]
     headers = [name.replace("_", " ") for name in offline.KernelReport._fields]
-    print(
-        f"Triton {triton.__version__}. Compiled, not run.\n\n{tabulate(reports, headers, 'github', floatfmt='.2f')}"
-    )
+    print(f"Triton {triton.__version__}. Compiled, not run.\n")
+    print(tabulate(reports, headers, "github", floatfmt=".2f"))

@@ -99,7 +99,8 @@ def main(args: Namespace) -> None:
     when = "after the haystack is packed" if args.question_after else "in the same prompt as the haystack"
     protocol = (
         f"Lengths {lengths}, depths {depths}, {args.samples} samples of each, greedy, in {args.dtype}. "
-        f"The question arrives {when}. The score is the share of answers found; low and high are its 95% interval."
+        f"The question arrives {when}. The score is the share of answers found; "
+        "low and high are its 95% interval."
     )
     shares = dict.fromkeys(("score", "low", "high", "exact_score", "packed_share"), ".0%")
     plots.needle_maps(rows, run.folder / "needle.png", args.model)

@@ -87,8 +87,9 @@ def main(args: Namespace) -> None:
         for entry in contenders
     ]
     protocol = (
-        f"{args.windows} windows of {args.context} tokens in {args.dtype}: {prefill} of prefill, then the rest "
-        f"teacher-forced through the cache, {args.step} at a time. {rows[0]['tokens']} predictions are scored. "
+        f"{args.windows} windows of {args.context} tokens in {args.dtype}: {prefill} of prefill, "
+        f"then the rest teacher-forced through the cache, {args.step} at a time. "
+        f"{rows[0]['tokens']} predictions are scored. "
         "KL is from the exact cache, in nats. Sizes count every byte held at a window's end."
     )
     plots.kl_against_bytes(rows, run.folder / "kl_against_bytes.png", args.model)

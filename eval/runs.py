@@ -62,7 +62,8 @@ class Run:
                 earlier = json.loads(file.read_bytes()).get("settings", {})
                 if changed := [key for key in settings | earlier if settings.get(key) != earlier.get(key)]:
                     raise ValueError(
-                        f"{folder} holds a run with other settings ({', '.join(changed)}): choose another --output"
+                        f"{folder} holds a run with other settings ({', '.join(changed)}): "
+                        "choose another --output"
                     )
             elif any(folder.glob("results.*")):
                 raise ValueError(

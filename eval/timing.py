@@ -42,7 +42,7 @@ def _peak_bytes(run: Callable[[], object], device: torch.device) -> int:
         return torch.cuda.max_memory_allocated(device) - before
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         run()
-    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())  # type: ignore[union-attr]
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
     return max(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
 
 

@@ -91,7 +91,7 @@ class Budget:
         filled: dict[Any, tuple[int, int]] = {}
         for index, layer in self.layers.items():
             shapes = [side.exact.shape for side in layer.store.sides]
-            kind = (layer.sliding_window, layer.latent_width, *(shape[3] for shape in shapes))
+            kind = (layer.sliding_window, layer.latent_width, shapes[0][3], shapes[1][3])
             filled[kind] = filled.get(kind) or self._fill(*kind)
             self.tokens[index] = shapes[0][1] * filled[kind][0]
             self.overhead += shapes[0][1] * filled[kind][1]
@@ -212,9 +212,10 @@ def main(args: Namespace) -> None:
         scores = score_window(model, window, caches, args.context - _SCORED, STEP)
         kl = {name: values + scores[name]["kl"] for name, values in kl.items()}
     notes = [
-        f"Measured: tuned for {args.model} by `turboquant-hf tune`, on {args.windows} windows of {args.context} tokens.",
+        f"Measured: tuned for {args.model} by `turboquant-hf tune`.",
+        f"Tuned on {args.windows} windows of {args.context} tokens, and checked on as many others.",
         f"{ratio:.2f}x smaller than bf16 at {RATIO_TOKENS} tokens.",
-        f"Mean KL on {args.windows} held-out windows: {np.mean(kl['tuned']):.5f}, against {np.mean(kl[nearest]):.5f} for `{nearest}`.",
+        f"Held-out KL: {np.mean(kl['tuned']):.5f}, against {np.mean(kl[nearest]):.5f} for `{nearest}`.",
     ]
     _write(output, recipe, config.get_text_config(decoder=True), notes)
     print(*notes, f"written to {output}", sep="\n")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from turboquant_hf.kernels import cpu_attend, cpu_encode, cpu_simd, reference
 from turboquant_hf.layout import PAGE, Layout
-from turboquant_hf.pages import Encoder, Pages, Span, Tokens
+from turboquant_hf.pages import Encoder, Pages, Span, Tokens, broadcast_strides
 
 NAME = "numba"
 append = reference.append
@@ -41,36 +41,19 @@ def _splits(pages: Pages, threads: int) -> np.ndarray:
     return np.array(pages.splits(most), dtype=np.int64)
 
 
-def _byte_strides(tensor: Tensor, axes: int) -> list[int]:
-    return [tensor.stride(axis) * tensor.itemsize * (tensor.shape[axis] > 1) for axis in range(axes)]
-
-
 def _packed_record(pages: Pages, block: int, scoring: bool) -> tuple[int, ...]:
+    """In the order of `cpu_attend.PACKED`."""
     layout, lanes = pages.layout, cpu_simd.host_lanes()
-    on_page, dense = (
-        (cpu_simd.score_page, cpu_simd.dense_dots) if scoring else (cpu_simd.sum_page, cpu_simd.dense_sums)
-    )
-    mean = 2 * layout.padded
-    return (
-        *(on_page(layout, block, lanes), dense(torch.bfloat16, layout.padded, block), lanes),
-        *(
-            pages.table.data_ptr(),
-            2 * layout.rows * PAGE,
-            pages.first,
-            pages.end,
-            layout.columns,
-            layout.padded,
-        ),
-        *(
-            pages.means.data_ptr(),
-            pages.means.shape[2] * mean,
-            *((0, mean) if layout.method == "fitted" else (mean, 0)),
-        ),
-        *(pages.bases.data_ptr(), *_byte_strides(pages.bases, 3)),
-    )
+    on_page = (cpu_simd.score_page if scoring else cpu_simd.sum_page)(layout, block, lanes)
+    dense = (cpu_simd.dense_dots if scoring else cpu_simd.dense_sums)(torch.bfloat16, layout.padded, block)
+    extent = (2 * layout.rows * PAGE, pages.first, pages.end, layout.columns, layout.padded)
+    means = (pages.means.data_ptr(), *pages.mean_strides(2))
+    bases = (pages.bases.data_ptr(), *broadcast_strides(pages.bases, 2))
+    return on_page, dense, lanes, pages.table.data_ptr(), *extent, *means, *bases
 
 
 def _exact_record(tokens: Tokens, block: int, scoring: bool) -> tuple[int, ...]:
+    """In the order of `cpu_attend.EXACT`."""
     exact, dense = tokens.exact, cpu_simd.dense_dots if scoring else cpu_simd.dense_sums
     slots, width = exact.shape[2:]
     return (
@@ -102,7 +85,7 @@ def attend(
         is_bool = mask.dtype == torch.bool
         mask = mask if is_bool else mask.float()
         mask = mask if mask.stride(3) == 1 else mask.contiguous()
-        masking = [mask.data_ptr(), is_bool, *_byte_strides(mask, 3), mask.itemsize]
+        masking = [mask.data_ptr(), is_bool, *broadcast_strides(mask, mask.itemsize), mask.itemsize]
     floats = query.float().contiguous()
     out = floats.new_empty(batch, query_heads, queries, width)
     call = (floats.data_ptr(), out.data_ptr(), batch, heads, rows, queries, block, *span, threads, *masking)

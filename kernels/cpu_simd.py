@@ -28,7 +28,7 @@ _STORED = {torch.float32: _F32, torch.bfloat16: _I16, torch.float16: ir.HalfType
 _PERMUTES = {16: "llvm.x86.avx512.permvar.sf.512", 8: "llvm.x86.avx2.permps"}
 _FUSE = ("contract", "reassoc")
 _CACHE_LINE_WORDS = 32
-_engines = []  # An engine owns its machine code.
+_engines: list[Any] = []  # An engine owns its machine code.
 
 
 @cache

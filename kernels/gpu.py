@@ -14,7 +14,7 @@ from turboquant_hf.kernels.triton_attend import Exact, Packed, Queries, Shape
 from turboquant_hf.kernels.triton_codes import Codebooks
 from turboquant_hf.kernels.triton_encode import Format, Strided
 from turboquant_hf.layout import CHUNK, PAGE, Group, Layout
-from turboquant_hf.pages import Encoder, Pages, Span, Tokens
+from turboquant_hf.pages import Encoder, Pages, Span, Tokens, broadcast_strides
 
 NAME = "triton"
 # Plain vectors can be wider than any tile of the fused encode.
@@ -96,15 +96,9 @@ def _encoding_tables(layout: Layout, device: torch.device) -> tuple[Tensor, Tens
     return torch.from_numpy(layout.chunk_plan).to(device), torch.from_numpy(layout.levels).to(device)
 
 
-def _strides(tensor: Tensor) -> tuple[int, int, int]:
-    """Of the first three axes, with 0 where an axis has size 1, so that it broadcasts."""
-    sizes, strides = tensor.shape, tensor.stride()
-    return strides[0] * (sizes[0] > 1), strides[1] * (sizes[1] > 1), strides[2] * (sizes[2] > 1)
-
-
 def _strided(tensor: Tensor) -> Strided:
     tensor = tensor if tensor.stride(-1) == 1 else tensor.contiguous()
-    return Strided(tensor, _strides(tensor))
+    return Strided(tensor, broadcast_strides(tensor))
 
 
 def _splits(pages: Pages, rows: int) -> tuple[Tensor, tuple[int, int, int]]:
@@ -120,30 +114,20 @@ def _splits(pages: Pages, rows: int) -> tuple[Tensor, tuple[int, int, int]]:
 
 
 def _packed(pages: Pages) -> Packed:
-    mean = pages.layout.padded
-    means_strides = (
-        pages.means.shape[2] * mean,
-        *((0, mean) if pages.layout.method == "fitted" else (mean, 0)),
-    )
-    books = _books(pages.layout, pages.means.device)
-    return Packed(pages.table, books, pages.means, means_strides, pages.bases, _strides(pages.bases))
+    def build() -> Packed:
+        books, basis_strides = _books(pages.layout, pages.means.device), broadcast_strides(pages.bases)
+        return Packed(pages.table, books, pages.means, pages.mean_strides(), pages.bases, basis_strides)
+
+    return pages.memo("packed", build)
 
 
 @cache
 def _shape(key_width: int, value_width: int, pins: int, one_mask_row: bool, precision: str) -> Shape:
-    tiles = [max(next_power_of_2(width), CHUNK) for width in (key_width, value_width)]
-    tokens = 32 if max(tiles) <= 128 else 16
+    key_tile, value_tile = (max(next_power_of_2(width), CHUNK) for width in (key_width, value_width))
+    pin_tile, tokens = next_power_of_2(max(pins, 1)), 32 if max(key_tile, value_tile) <= 128 else 16
     return Shape(
-        key_width,
-        value_width,
-        *tiles,
-        pins,
-        next_power_of_2(max(pins, 1)),
-        _ROWS,
-        tokens,
-        one_mask_row,
-        precision,
-    )  # type: ignore[call-arg]
+        key_width, value_width, key_tile, value_tile, pins, pin_tile, _ROWS, tokens, one_mask_row, precision
+    )
 
 
 def attend(
@@ -156,18 +140,20 @@ def attend(
     masking: tuple[Any, ...] = (None, (0, 0, 0))
     if mask is not None:
         masking = _strided(mask.view(torch.uint8) if mask.dtype == torch.bool else mask)
-    shape, layouts = (
-        _shape(key_width, width, keys.pins.shape[2], not any(masking[1][1:]), PRECISION),
-        (keys.pages.layout, values.pages.layout),
-    )
+    shape = _shape(key_width, width, keys.pins.shape[2], not any(masking[1][1:]), PRECISION)
+    layouts = (keys.pages.layout, values.pages.layout)
     splits, grid = _splits(keys.pages, queries.group * count)
     partials = query.new_empty(*grid[:2], width + 2, queries.group * count, dtype=torch.float32)
     out = query.new_empty(batch, query_heads, count, width)
 
-    packed = [
-        pages.memo("packed", lambda pages=pages: _packed(pages)) for pages in (keys.pages, values.pages)
-    ]  # type: ignore[misc]
-    inputs = (queries, *packed, keys.pins, splits, *masking)
+    inputs: tuple[Any, ...] = (
+        queries,
+        _packed(keys.pages),
+        _packed(values.pages),
+        keys.pins,
+        splits,
+        *masking,
+    )
     bounds = (keys.pages.first, keys.pages.end, span.offset)
     warps = warps_for(layouts, mask is not None)
     constants = (pieces(layouts[0], warps), pieces(layouts[1], warps), shape)

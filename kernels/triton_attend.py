@@ -44,7 +44,7 @@ class Queries(NamedTuple):
     strides: tuple[int, int, int]
     heads: int  # KV heads
     group: int  # query heads for each
-    count: int  # queries for each of those
+    tokens: int  # queries for each of those
 
 
 class Shape(NamedTuple):
@@ -65,15 +65,15 @@ class Shape(NamedTuple):
 @triton.jit
 def _row_offsets(queries: tl.tuple, strides: tl.tuple, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """Where a head's rows start in a tensor of [batch, query heads, queries, ...]."""
-    query_head = head % queries.heads * queries.group + rows // queries.count
-    return head // queries.heads * strides[0] + query_head * strides[1] + rows % queries.count * strides[2]
+    query_head = head % queries.heads * queries.group + rows // queries.tokens
+    return head // queries.heads * strides[0] + query_head * strides[1] + rows % queries.tokens * strides[2]
 
 
 @triton.jit
 def _my_rows(queries: tl.tuple, ROWS: tl.constexpr) -> tl.tensor:
     """This program's query rows. Spare ones repeat the last, so nothing that uses them needs a mask."""
     rows = tl.program_id(2) * ROWS + tl.arange(0, ROWS)
-    return tl.minimum(rows, queries.group * queries.count - 1).to(tl.int64)
+    return tl.minimum(rows, queries.group * queries.tokens - 1).to(tl.int64)
 
 
 @triton.jit
@@ -197,7 +197,7 @@ def attend_splits(
     # Values come out of their rotation once, here.
     total, basis = tl.sum(totals, 0), _basis(values, queries, head, segment)
     means = values.means + head * values.means_strides[0] + segment * values.means_strides[1]
-    row_count = queries.group * queries.count
+    row_count = queries.group * queries.tokens
     out = (
         partials + (head * tl.num_programs(1) + tl.program_id(1)) * (SHAPE.value_width + 2) * row_count + rows
     )
@@ -270,7 +270,7 @@ def attend_finish(
         sums = tl.dot(tl.trans(vectors), weights, sums * decay[None, :], input_precision=SHAPE.precision)
         first_slot += SHAPE.tokens
 
-    channels, row_count = tl.arange(0, VALUE_TILE)[:, None], queries.group * queries.count
+    channels, row_count = tl.arange(0, VALUE_TILE)[:, None], queries.group * queries.tokens
     split = head * splits
     while split < (head + 1) * splits:
         partial = partials + split * (SHAPE.value_width + 2) * row_count + rows

@@ -74,7 +74,13 @@ SMALL = {
         "mamba_d_ssm": 256,
         "num_kv_shared_layers": 0,
     },
-    **{"vocab_size_per_layer_input": 128, "sliding_window": 300, "initializer_range": 0.06, "init_std": 0.06},
+    **{
+        "vocab_size_per_layer_input": 128,
+        "sliding_window": 300,
+        "sliding_window_size": 300,
+        "initializer_range": 0.06,
+        "init_std": 0.06,
+    },
     **{
         "is_decoder": True,
         "eos_token_id": 2,
@@ -83,7 +89,22 @@ SMALL = {
         "attn_layer_indices": [1, 3],
     },
 }
-MOST_PARAMETERS = 60_000_000
+# What some families need besides.
+OWN = {
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 64},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 16},
+    "mamba2": {"num_heads": 8, "n_groups": 1},
+    "xmod": {"default_language": "en_XX"},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
+}
+MOST_PARAMETERS = 250_000_000
 
 
 def small_config(kind, **overrides):
@@ -92,6 +113,7 @@ def small_config(kind, **overrides):
     if "kv_lora_rank" in known:
         settings.pop("head_dim", None)
         settings["num_key_value_heads"] = 4
+    settings |= OWN.get(kind.model_type, {})
     return kind(**settings)
 
 

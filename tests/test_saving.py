@@ -18,7 +18,8 @@ import sys, torch
 from helpers import *
 model = tiny_model()
 with torch.no_grad():
-    torch.save(feed(model, random_tokens(2, 1000), TurboQuantCache.load(sys.argv[1], model.config), [1, 990, 9]), sys.argv[2])
+    cache = TurboQuantCache.load(sys.argv[1], model.config)
+    torch.save(feed(model, random_tokens(2, 1400), cache, [1, 1390, 9]), sys.argv[2])
 """
 
 
@@ -43,7 +44,8 @@ def test_a_new_process_continues_through_a_refit_with_the_same_logits(saved, tmp
     model, cache, path = saved
     python("-c", CONTINUE, path, tmp_path / "logits")
     assert (
-        error(torch.load(tmp_path / "logits"), feed(model, random_tokens(2, 1000), cache, [1, 990, 9])) < 1e-5
+        error(torch.load(tmp_path / "logits"), feed(model, random_tokens(2, 1400), cache, [1, 1390, 9]))
+        < 1e-5
     )
 
 

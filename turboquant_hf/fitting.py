@@ -94,7 +94,7 @@ def fitted_basis(layout: Layout, keys: Tensor, queries: Tensor | None, seed: int
 
 
 def encoder_for(layout: Layout, basis: Tensor, importance: Tensor) -> Encoder:
-    """The inverse of a basis as stored, so that rounding it costs nothing. It is not worth its bytes to keep."""
+    """The inverse of a basis as stored, so that rounding it costs nothing. It is too large to keep."""
     basis = basis.float()
     square = basis[:, :, : layout.padded]
     if basis.is_cpu and layout.padded > 128:

@@ -89,7 +89,7 @@ class Layout:
     @cached_property
     def groups(self) -> tuple[Group, ...]:
         """The index groups, then the sketch's."""
-        groups = []
+        groups: list[Group] = []
         column = row = table = 0
         scale_row = sum(self.bits) + self.sketch * len(self.bits)
         for bits, run in groupby(self.bits):

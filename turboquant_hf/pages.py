@@ -23,6 +23,12 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
+def broadcast_strides(tensor: Tensor, unit: int = 1) -> tuple[int, int, int]:
+    """Of the first three axes, times `unit`, and 0 where an axis has size 1."""
+    (a, b, c, *_), (i, j, k, *_) = tensor.shape, tensor.stride()
+    return i * unit * (a > 1), j * unit * (b > 1), k * unit * (c > 1)
+
+
 class Split(NamedTuple):
     """Consecutive pages of one segment: the unit of work of a thread or a GPU program."""
 
@@ -127,6 +133,11 @@ class Pages(Snapshot):
         if self.layout.method == "fitted":
             return self.means.narrow(2, split.page - self.first, split.pages)
         return self.means[:, :, split.segment, None].expand(-1, -1, split.pages, -1)
+
+    def mean_strides(self, unit: int = 1) -> tuple[int, int, int]:
+        """From one head's mean to the next, one segment's and one page's, times `unit`."""
+        step, fitted = self.layout.padded * unit, self.layout.method == "fitted"
+        return self.means.shape[2] * step, 0 if fitted else step, step if fitted else 0
 
     def basis(self, segment: int) -> Tensor:
         """[batch, heads, columns, padded]."""

@@ -16,7 +16,7 @@ _ENCODE_BLOCK = 16
 
 
 def mean(vectors: Tensor, valid: Tensor, layout: Layout) -> Tensor:
-    """Of the valid [batch, ..., n] among vectors [batch, heads, ..., n, width]: [batch, heads, ..., padded] in bf16."""
+    """[batch, heads, ..., padded] in bf16, of vectors [batch, heads, ..., n, width] that are `valid`."""
     shares = (valid / valid.sum(-1, keepdim=True).clamp_min(1))[:, None, ..., None, :]
     # A NaN stays in its own token's scale, where it cannot spoil other tokens.
     means = (shares @ vectors.float())[..., 0, :].nan_to_num(0, 0, 0)
@@ -35,32 +35,22 @@ def _slab(layout: Layout, like: Tensor, pages: int) -> Tensor:
     return like.new_zeros(pages, *like.shape[:2], layout.rows, PAGE, dtype=torch.int16)
 
 
-def no_pages(layout: Layout, like: Tensor, position: int, reserve: int) -> Pages:
-    """Pages that begin at `position` and hold nothing yet, with room for `reserve` tokens."""
+def no_pages(layout: Layout, like: Tensor, reserve: int) -> Pages:
+    """Pages that hold nothing yet, with room for `reserve` tokens."""
     slabs = (_slab(layout, like, pages_for(reserve)),) if reserve else ()
     nothing = like.new_zeros(*like.shape[:2], 0, layout.padded, dtype=torch.bfloat16)
-    return Pages(layout, slabs, position // PAGE, position, (), nothing, nothing[:, :, :, None], nothing)
+    return Pages(layout, slabs, 0, 0, (), nothing, nothing[:, :, :, None], nothing)
 
 
-def _extended(old: Tensor, new: Tensor) -> Tensor:
+def extended(old: Tensor, new: Tensor) -> Tensor:
     """Join along the segment axis. Rows that shared a basis until now each get their copy."""
     return (
         torch.cat([old.expand(*new.shape[:2], *old.shape[2:]), new], 2) if old.shape[2] else new.contiguous()
     )
 
 
-def open_segment(pages: Pages, basis: tuple[Tensor, Tensor] | None, centre: Tensor | None) -> Pages:
-    """Begin a segment at the next page, with a new basis and importance, a new mean, or both."""
-    pages = replace(pages, starts=(*pages.starts, pages_for(pages.end)))
-    if basis:
-        pages = replace(
-            pages, bases=_extended(pages.bases, basis[0]), importance=_extended(pages.importance, basis[1])
-        )
-    return pages if centre is None else replace(pages, means=_extended(pages.means, centre))
-
-
 def encode(pages: Pages, vectors: Tensor, valid: Tensor, slab_pages: int) -> Pages:
-    """Pack vectors [batch, heads, tokens, width] that follow the last token and end a page, into the last segment."""
+    """Pack vectors [batch, heads, tokens, width] that follow the last token and end a page."""
     layout, start, end = pages.layout, pages.end, pages.end + vectors.shape[2]
     missing, opened = pages_for(end) - pages.slab_starts[-1], -start % PAGE
     slabs = [
@@ -70,7 +60,7 @@ def encode(pages: Pages, vectors: Tensor, valid: Tensor, slab_pages: int) -> Pag
     if layout.method == "fitted" and opened < end - start:
         pages = replace(
             pages,
-            means=_extended(pages.means, _page_means(vectors[:, :, opened:], valid[:, opened:], layout)),
+            means=extended(pages.means, _page_means(vectors[:, :, opened:], valid[:, opened:], layout)),
         )
 
     encoder = encoder_for(layout, pages.bases[:, :, -1], pages.importance[:, :, -1])

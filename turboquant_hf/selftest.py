@@ -43,14 +43,13 @@ def check_kernels(device: torch.device, backend: ModuleType | None = None) -> li
         store.append(keys + 2, values)
         store.settle()
         span, scale = Span(0, store.length), width**-0.5
-        expected = reference.attend(*store.sides, span, query.to(precise), mask, scale)  # type: ignore[call-arg, arg-type]
+        side, other = store.sides
+        expected = reference.attend(side, other, span, query.to(precise), mask, scale)
+        in_steps = composed.attend(backend, side, other, span, query, mask, scale)
         errors = {
-            "attend": relative_error(backend.attend(*store.sides, span, query, mask, scale), expected),
-            "score, accumulate": relative_error(
-                composed.attend(backend, *store.sides, span, query, mask, scale), expected
-            ),  # type: ignore[call-arg, arg-type]
+            "attend": relative_error(backend.attend(side, other, span, query, mask, scale), expected),
+            "score, accumulate": relative_error(in_steps, expected),
         }
-        side = store.sides[0]
         decoded = composed.dequantize(reference, side, span)
         errors["unpack"] = relative_error(composed.dequantize(backend, side, span), decoded)
         # Codes on a cell's edge may round either way, so encoders are compared by their distortion.

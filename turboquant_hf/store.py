@@ -11,11 +11,13 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from turboquant_hf import attention, fitting, paging
+from turboquant_hf import paging, pinning
 from turboquant_hf.kernels.dispatch import backend_for
 from turboquant_hf.layout import PAGE, Layout
 from turboquant_hf.pages import Pages, Span, Tokens, pages_for
+from turboquant_hf.queries import SPACING, QueryLog, Sample, logged_positions
 from turboquant_hf.recipe import Recipe
+from turboquant_hf.segments import open_segment
 
 # Packing begins at four tokens a channel, within these bounds. Any sooner, a basis would cost more
 # bytes than packing saves, and rest on too few tokens.
@@ -28,7 +30,6 @@ FIRST_TOKENS = 4
 BLIND_KEY_BITS = 2
 MOST_WIDTH = 512
 
-_FIT_TOKENS = range(1024, 4096)  # keys a fit rests on, from packed history if need be
 _FIT_QUERIES = 256  # query vectors a head kept for a fit that is near
 _PIN_QUERIES = 32  # and kept otherwise, to choose pins by
 
@@ -54,9 +55,7 @@ class Store:
     fitted_on: Tensor | None = None  # [batch]: such tokens, packed or not, at the last fit
     pin_scores: Tensor | None = None  # [batch, heads, pins]
     refit_due: int = 0  # no row needs a refit before this position is packed
-    query_scale: float = 1.0  # what attention multiplies logits by
-    # Queries [batch, heads, group, tokens, width], with their positions.
-    queries: list[tuple[Tensor, range]] = field(default_factory=list)
+    queries: QueryLog = field(default_factory=QueryLog)
 
     @property
     def packed_end(self) -> int:
@@ -115,7 +114,7 @@ class Store:
         key_width, value_width = (side.exact.shape[3] for side in self.sides)
         if self.latent and self.recipe.value_bits != "exact":
             return self.recipe.key_layout(key_width), self.recipe.key_layout(value_width, BLIND_KEY_BITS)
-        extra = BLIND_KEY_BITS if self.blind and not self.queries else 0
+        extra = BLIND_KEY_BITS if self.blind and not self.queries.entries else 0
         return self.recipe.key_layout(key_width, extra), self.recipe.value_layout(value_width)
 
     @property
@@ -134,125 +133,81 @@ class Store:
             return torch.inf
         return min(max(4 * width, EARLIEST_FIT), LATEST_FIT)
 
-    def settle(self, query: Tensor | None = None, visible: Callable[[], Tensor] | None = None) -> None:
-        """Pack whatever is due.
-
-        `query` is [batch, heads, group, new tokens, width].
-        `visible()` is [batch, length]: false for padding. It is asked for only when packing.
-        """
+    def _packing_due(self) -> int:
+        """The position to pack up to now, or 0."""
         end, packed = (self.length - self.recipe.window) // PAGE * PAGE, self.packed_end
-        if query is not None and self.sliding_window:
-            query = query[:, :, :, -self.sliding_window :]
-        if end > packed and (packed or self.length >= self.first_fit):
-            device = self.sides[0].exact.device
-            with bookkeeping(device):
-                batch = len(self.sides[0].exact)
-                valid = (
-                    visible() if visible else torch.ones(batch, self.length, dtype=torch.bool, device=device)
-                )
-                self._pack(end, query, valid)
-        if query is not None:
-            self._log(query)
+        return end if end > packed and (packed or self.length >= self.first_fit) else 0
 
     def wants_queries(self, tokens: int, group: int) -> bool:
         """Whether `settle` would use the queries of the last `tokens` tokens."""
-        due = (self.length - self.recipe.window) // PAGE * PAGE > self.packed_end
-        return bool(self._sampled(tokens, group)) or (
-            due and bool(self.packed_end or self.length >= EARLIEST_FIT)
-        )
+        return bool(logged_positions(self.length - tokens, self.length, group) or self._packing_due())
 
-    def _sampled(self, tokens: int, group: int) -> range:
-        """Which of the last `tokens` positions to keep queries of: a vector for every three tokens."""
-        start = self.length - tokens
-        return range(start + -start % (3 * group), self.length, 3 * group)
+    def settle(self, query: Tensor | None = None, visible: Callable[[], Tensor] | None = None) -> None:
+        """Pack whatever is due.
 
-    def _log(self, query: Tensor) -> None:
-        group, tokens = query.shape[2:4]
-        positions = self._sampled(tokens, group)
-        if not positions or self.recipe.method != "fitted" or self.first_fit == torch.inf:
-            return
-        near = self.refit_due - self.length < 3 * _FIT_QUERIES
-        most = max((_FIT_QUERIES if near else _PIN_QUERIES) // group, 1)
-        positions = positions[-most:]
-        sample = query[:, :, :, positions[0] - self.length :: positions.step]
-        # A decode step's query can usually be kept as it is, which saves a launch.
-        self.queries.append(
-            (sample.clone() if sample.nbytes < sample.untyped_storage().nbytes() else sample, positions)
-        )
-        excess = sum(len(logged) for _, logged in self.queries) - most
-        while excess > 0:
-            sample, logged = self.queries.pop(0)
-            # A copy would be one more launch, so a sample goes only once most of it is stale.
-            if 2 * excess < len(logged):
-                self.queries.insert(0, (sample, logged))
-            excess -= len(logged)
-
-    def _query_sample(
-        self, query: Tensor | None, valid: Tensor, most: int, spread: bool
-    ) -> tuple[Tensor, Tensor] | None:
-        """About `most` query vectors [batch, heads, n, width] and their validity [batch, n].
-
-        They are the latest, or else `spread` over all of this call's.
+        `query` is [batch, heads, group, new tokens, width]. `visible()` is [batch, length], false
+        for padding, and is asked for only when packing.
         """
-        samples = list(self.queries)
-        if query is not None:
-            step = max(query.shape[2] * query.shape[3] // most, 1) if spread else 1
-            skip = (query.shape[3] - 1) % step
-            samples.append(
-                (query[:, :, :, skip::step], range(self.length - query.shape[3] + skip, self.length, step))
-            )
-        if not samples:
-            return None
-        group = samples[-1][0].shape[2]
-        tokens = max(most // group, 1) * (1 + spread)
-        samples = [
-            (sample[:, :, :, -tokens:], logged[-tokens:])
-            for sample, logged in samples
-            if sample.shape[2] == group
-        ]
-        vectors = torch.cat([sample.float() for sample, _ in samples], 3)[:, :, :, -tokens:]
-        positions = [position for _, logged in samples for position in logged][-tokens:]
-        return vectors.flatten(2, 3), valid[:, positions].repeat(1, group)
+        if query is not None and self.sliding_window:
+            query = query[:, :, :, -self.sliding_window :]
+        if end := self._packing_due():
+            exact = self.sides[0].exact
+            with bookkeeping(exact.device):
+                valid = visible() if visible else exact.new_ones(len(exact), self.length, dtype=torch.bool)
+                self._pack(end, query, valid)
+        if query is not None and self.recipe.method == "fitted" and self.first_fit < torch.inf:
+            fit_is_near = self.refit_due - self.length < SPACING * _FIT_QUERIES
+            self.queries.record(query, self.length, _FIT_QUERIES if fit_is_near else _PIN_QUERIES)
 
     def _pack(self, end: int, query: Tensor | None, valid: Tensor) -> None:
-        start = self.packed_end
-        layouts = [side.pages and side.pages.layout for side in self.sides] if start else self.first_layouts()
+        start, held = self.packed_end, [side.pages.layout if side.pages else None for side in self.sides]
+        layouts = held if start else self.first_layouts()
         if self.valid_packed is None:
             self.valid_packed = self.fitted_on = valid.new_zeros(len(valid), dtype=torch.int64)
         rank = self.valid_packed[:, None] + valid[:, start:].cumsum(1)
         is_first = torch.nn.functional.pad((rank <= FIRST_TOKENS) & valid[:, start:], (start, 0))
         # Sinks are outliers, and would spoil means and covariances as padding would.
         typical = valid & ~is_first if self.recipe.pinned else valid
+        # After a crop, the page that it cut is finished under its old basis.
         boundary = pages_for(start) * PAGE
-        refit = boundary < end and self._refit_now(end, rank[:, end - start - 1], rank[:, -1])
-        pins, chosen = self._choose_pins(start, end, query, valid, is_first)
         self.valid_packed = rank[:, end - start - 1].clone()
+        refit = boundary < end and self._refit_now(end, self.valid_packed, rank[:, -1])
+        pins = self._choose_pins(end, query, valid, is_first)
+        queries = self.queries.sample(query, valid, 4 * _FIT_QUERIES, spread=True) if refit else None
+        span = Span(max(self.visible_from(self.length), self.oldest), self.length)
 
-        sides = []
-        for side, layout in zip(self.sides, layouts, strict=True):
-            if layout is None:
-                sides.append(side)
-                continue
-            pages = side.pages or paging.no_pages(layout, side.exact, 0, self.reserve)
-            slab_pages = 1 if self.sliding_window else end
-            if refit:
-                if start < boundary:
-                    pages = paging.encode(
-                        pages, side.window(start, boundary), typical[:, start:boundary], slab_pages
-                    )
-                is_keys = side is self.sides[0]
-                queries = self._query_sample(query, valid, 4 * _FIT_QUERIES, spread=True) if is_keys else None
-                pages = self._open_segment(side, pages, typical, queries)
-            pages = paging.encode(pages, side.window(pages.end, end), typical[:, pages.end : end], slab_pages)
-            candidates = side.exact[:, :, : side.slot(end)]
-            pinned = candidates.gather(2, chosen[..., None].expand(-1, -1, -1, layout.width))
-            exact = side.exact.new_empty(
-                *pins.shape[:2], pins.shape[2] + self.recipe.window + PAGE, layout.width
+        def encode(side: Tokens, pages: Pages, stop: int) -> Pages:
+            slab_pages = 1 if self.sliding_window else stop  # so that eviction copies nothing
+            return paging.encode(
+                pages, side.window(pages.end, stop), typical[:, pages.end : stop], slab_pages
             )
-            sides.append(Tokens(exact, pins, end, pages))
-            exact[:, :, : pins.shape[2]] = pinned
-            sides[-1].window(end, self.length).copy_(side.window(end, self.length))
-        self.sides = tuple(sides)
+
+        def packed(side: Tokens, layout: Layout, queries: Sample | None) -> Tokens:
+            pages = side.pages or paging.no_pages(layout, side.exact, self.reserve)
+            if refit:
+                pages = encode(side, pages, boundary) if start < boundary else pages
+                pages = open_segment(side, pages, span, typical, queries, self.recipe.seed)
+            batch, heads, count = pins.positions.shape
+            exact = side.exact.new_empty(batch, heads, count + self.recipe.window + PAGE, layout.width)
+            exact[:, :, :count] = pinning.gather(side.exact, pins.sources)
+            new = Tokens(exact, pins.positions, end, encode(side, pages, end))
+            new.window(end, self.length).copy_(side.window(end, self.length))
+            return new
+
+        parts = zip(self.sides, layouts, (queries, None), strict=True)
+        self.sides = tuple(packed(side, layout, own) if layout else side for side, layout, own in parts)
+        self.pin_scores = pins.scores
+
+    def _choose_pins(self, end: int, query: Tensor | None, valid: Tensor, is_first: Tensor) -> pinning.Pins:
+        keys, values = self.sides
+        candidates = pinning.Candidates((keys if keys.pages else values).pins, self.packed_end, end, valid)
+        if self.recipe.pinned and (
+            sample := self.queries.sample(query, valid, 3 * _PIN_QUERIES, spread=False)
+        ):
+            scores = candidates.attention(keys, sample, self.queries.scale)
+        else:
+            scores = candidates.quietness(values)
+        return candidates.choose(scores, self.pin_scores, is_first, self.recipe.pinned)
 
     def _refit_now(self, end: int, packed: Tensor, seen: Tensor) -> bool:
         """Whether to open a segment, given each row's valid tokens up to `end` and in all."""
@@ -264,77 +219,6 @@ class Store:
             self.fitted_on = seen.clone()
         self.refit_due = end + int((REFIT_GROWTH * self.fitted_on - packed).min())
         return refit
-
-    def _open_segment(
-        self, side: Tokens, pages: Pages, typical: Tensor, queries: tuple[Tensor, Tensor] | None
-    ) -> Pages:
-        layout, seed = pages.layout, self.recipe.seed
-        vectors, valid = side.window(pages.end, self.length), typical[:, pages.end :]
-        if layout.method == "fitted":
-            query_moment = fitting.second_moment(*queries) if queries else None
-            basis = fitting.fitted_basis(layout, self._covariance(side, typical, layout), query_moment, seed)
-            return paging.open_segment(pages, basis, None)
-        # The published methods subtract nothing.
-        recent = slice(-_FIT_TOKENS.stop, None)
-        vectors, valid = vectors[:, :, recent], valid[:, recent]
-        mean = paging.mean(vectors, valid & (layout.method == "centred"), layout)[:, :, None]
-        if pages.starts:
-            return paging.open_segment(pages, None, mean)
-        if layout.method == "published" and len(layout.index_groups) > 1:
-            moment = fitting.second_moment(vectors, valid)
-            return paging.open_segment(pages, fitting.outlier_basis(layout, moment, seed), mean)
-        return paging.open_segment(pages, fitting.shared_basis(layout, seed, vectors.device), mean)
-
-    def _covariance(self, side: Tokens, typical: Tensor, layout: Layout) -> Tensor:
-        """Of recent keys around their pages' means. Packed history spares keeping running sums."""
-        start = max(
-            min(side.start, self.length - _FIT_TOKENS.start), self.visible_from(self.length), self.oldest
-        )
-        start = start // PAGE * PAGE
-        count = max((self.length - start) // PAGE, 1)
-        stride = -(-count * PAGE // _FIT_TOKENS.stop)
-        vectors = attention.dequantize(side, Span(start, self.length))[:, :, : count * PAGE]
-        vectors = vectors.unflatten(2, (count, -1))[:, :, ::stride]
-        valid = typical[:, start : start + count * PAGE].unflatten(1, (count, -1))[:, ::stride]
-        vectors = vectors.float()
-        centred = vectors - paging.mean(vectors, valid, layout)[..., None, : layout.width].float()
-        return fitting.second_moment(centred.flatten(2, 3), valid.flatten(1))
-
-    def _choose_pins(
-        self, start: int, end: int, query: Tensor | None, valid: Tensor, is_first: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Among the pins and the tokens about to be packed, those that recent queries attend to most.
-
-        Returns their positions, and their indices among those candidates.
-        """
-        keys = self.sides[0]
-        held = next(side for side in self.sides if side.pages or not self.packed_end).pins
-        batch, heads, count = held.shape
-        fresh = torch.arange(start, end, dtype=torch.int32, device=held.device).expand(batch, heads, -1)
-        positions = torch.cat([held, fresh], 2)
-        index = positions.clamp_min(0).long()
-        usable = (positions >= 0) & valid[:, None].expand(-1, heads, -1).gather(2, index)
-        scores = torch.zeros_like(positions, dtype=torch.float32)
-        if self.recipe.pinned and (
-            sample := self._query_sample(query, valid, 3 * _PIN_QUERIES, spread=False)
-        ):
-            vectors = keys.exact[:, :, : keys.slot(end)]
-            if not keys.pages and start:  # exact keys sit at their positions
-                vectors = vectors.gather(
-                    2, (index - keys.start).clamp_min(0)[..., None].expand(-1, -1, -1, vectors.shape[3])
-                )
-            bias, shares = scores.masked_fill(~usable, -1e30), sample[1][:, None] / sample[1].shape[1]
-            for head in range(heads):  # one at a time, since a long prompt has many candidates
-                logits = bias[:, head, None].baddbmm(
-                    sample[0][:, head], vectors[:, head].float().mT, alpha=self.query_scale
-                )
-                scores[:, head, None] = (shares @ logits.softmax(-1)).nan_to_num()
-        if self.pin_scores is not None:
-            scores[..., :count] = (scores[..., :count] + self.pin_scores) / 2
-        scores[..., count:].masked_fill_(is_first[:, None, start:end], torch.inf)
-        scores, chosen = scores.masked_fill(~usable, -torch.inf).topk(self.recipe.pinned)
-        self.pin_scores = scores.clamp_min(0)
-        return positions.gather(2, chosen).masked_fill(scores < 0, -1), chosen
 
     def evict(self) -> None:
         """Free what has left the sliding window."""
@@ -362,11 +246,7 @@ class Store:
         """Forget the tokens from position `length` on, which must leave at least one."""
         self.check_crop(length)
         removed, self.length = self.packed_end - length, length
-        kept = (
-            (sample, range(logged.start, min(logged.stop, length), logged.step))
-            for sample, logged in self.queries
-        )
-        self.queries = [(sample[:, :, :, : len(logged)], logged) for sample, logged in kept if logged]
+        self.queries.crop(length)
         with bookkeeping(self.sides[0].exact.device):
             sides = []
             for side in self.sides:
@@ -389,7 +269,7 @@ class Store:
             return
         with bookkeeping(self.sides[0].exact.device):
             self.sides = tuple(paging.map_tensors(side, change) for side in self.sides)
-            self.queries = [(change(sample, 0), logged) for sample, logged in self.queries]
+            self.queries.entries = [(change(kept, 0), logged) for kept, logged in self.queries.entries]
             self.valid_packed, self.fitted_on, self.pin_scores = (
                 None if x is None else change(x, 0)
                 for x in (self.valid_packed, self.fitted_on, self.pin_scores)
@@ -402,5 +282,5 @@ class Store:
     def tensors(self) -> Iterator[Tensor]:
         for side in self.sides:
             yield from paging.tensors(side)
-        yield from (sample for sample, _ in self.queries)
+        yield from (sample for sample, _ in self.queries.entries)
         yield from (x for x in (self.valid_packed, self.fitted_on, self.pin_scores) if x is not None)

@@ -99,7 +99,7 @@ def _like(result: Tensor, numpy: bool) -> Any:
 
 
 class TurboQuant:
-    """TurboQuant_mse, or with QJL TurboQuant_prod. Results are float32: arrays for arrays, tensors for tensors."""
+    """TurboQuant_mse, or with QJL TurboQuant_prod. Results are float32, and arrays for arrays."""
 
     def __init__(self, config: TurboQuantConfig) -> None:
         self.config, self.layout = config, config.layout
@@ -114,10 +114,10 @@ class TurboQuant:
 
     def _rows(self, x: Any, name: str) -> tuple[Tensor, tuple[int, ...]]:
         """[n, dimension], and the shape that n stands for."""
-        x = x.detach() if isinstance(x, Tensor) else torch.from_numpy(np.require(x, requirements="CW"))
+        x = x.detach() if isinstance(x, Tensor) else torch.from_numpy(np.require(x, requirements=["C", "W"]))
         if x.dim() == 0 or x.shape[-1] != self.config.dimension:
             raise ValueError(
-                f"{name} must have width {self.config.dimension} in the last axis, and the shape is {list(x.shape)}"
+                f"{name} must have width {self.config.dimension} in the last axis, not shape {list(x.shape)}"
             )
         if x.is_complex():
             raise ValueError(f"{name} must be real, not {x.dtype}")
@@ -201,7 +201,7 @@ class TurboQuant:
         return scores.reshape(*shape, count)
 
     def inner_product(self, query: Vectors, packed: PackedVectors) -> Any:
-        """Every query's product with every packed vector: [*query's batch, *packed batch]. With QJL it is unbiased."""
+        """Every query's product with every packed vector, [*queries, *vectors]. With QJL it is unbiased."""
         self._check(packed)
         scores = self._scores(query, packed.slabs(), len(packed))
         return _like(scores.reshape((*scores.shape[:-1], *packed.shape)), not isinstance(query, Tensor))

@@ -66,8 +66,8 @@ class PackedLayer(CacheLayerMixin):
         store = self.store
         if self.max_cache_len and store.length + keys.shape[2] > self.max_cache_len:
             raise ValueError(
-                f"{keys.shape[2]} more tokens after {store.length} would pass max_cache_len={self.max_cache_len}; "
-                "raise it, or leave it out for a cache that grows"
+                f"{keys.shape[2]} more tokens after {store.length} would pass "
+                f"max_cache_len={self.max_cache_len}; raise it, or leave it out for a cache that grows"
             )
         self.settle()
         if keys.device != self.home or self.offloads:
@@ -132,8 +132,8 @@ class PackedLayer(CacheLayerMixin):
             self.store.map_tensors(lambda x, _: x.cpu())
 
     def prefetch(self) -> None:
-        if self.store.sides and self.home and self.store.sides[KEYS].exact.device != self.home:
-            self.store.map_tensors(lambda x, _: x.to(self.home, non_blocking=self.home.type == "cuda"))  # type: ignore[union-attr]
+        if self.store.sides and (home := self.home) and self.store.sides[KEYS].exact.device != home:
+            self.store.map_tensors(lambda x, _: x.to(home, non_blocking=home.type == "cuda"))
 
     def get_seq_length(self) -> Any:
         return self.counter if self.max_cache_len and torch.compiler.is_compiling() else self.store.length
@@ -166,7 +166,7 @@ class PackedLayer(CacheLayerMixin):
         self.record_past = True
 
     def length_after_crop(self, tokens_to_remove: int) -> int:
-        """A negative number is tokens to remove. A positive one is a length to keep, as in transformers 5.17."""
+        """A negative number is tokens to remove, and a positive one a length to keep (transformers 5.17)."""
         count, length = int(tokens_to_remove), self.store.length
         length = min(count, length) if count > 0 else max(length + count, 0)
         if self.store.sides:
@@ -184,6 +184,7 @@ class PackedLayer(CacheLayerMixin):
 
     def batch_select_indices(self, indices: Any) -> None:
         self.settle()
+        self.compiled_step = None  # it would keep the old rows alive
         if self.store.sides:
             exact = self.store.sides[KEYS].exact
             index = indices.to(exact.device) if isinstance(indices, Tensor) else indices

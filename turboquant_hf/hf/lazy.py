@@ -179,7 +179,9 @@ class LazyTensor(StandIn, Tensor):  # type: ignore[misc]
     """A stand-in that is a real `Tensor` subclass, so that every operation on it works."""
 
     # Plain attributes, since reading Tensor's own would go through __torch_function__.
-    shape = dtype = device = None
+    shape: Any = None
+    dtype: Any = None
+    device: Any = None
 
     def __new__(
         cls,

@@ -70,9 +70,10 @@ def layer_reports(layers: Iterable[Any]) -> list[LayerReport]:
             pins = max(side.pins.shape[2] for side in store.sides)
             exact = min(store.length - store.packed_end + pins, tokens)
             dense = sum(side.exact[:, :, :1].nbytes for side in store.sides) * tokens
+            key_bits, value_bits = map(_bits, store.sides)
             rows.append(
-                LayerReport(index, tokens - exact, exact, *map(_bits, store.sides), nbytes, dense, layer.path)
-            )  # type: ignore[call-arg, arg-type]
+                LayerReport(index, tokens - exact, exact, key_bits, value_bits, nbytes, dense, layer.path)
+            )
     return rows
 
 

@@ -27,14 +27,15 @@ from turboquant_hf.store import Store, bookkeeping
 FORMAT = "turboquant_hf.cache"
 VERSION = 1
 _SIDES = ("keys", "values")
-_NUMBERS = ("length", "latent", "blind", "refit_due", "query_scale")
+_NUMBERS = ("length", "latent", "blind", "refit_due")
 _TALLIES = ("valid_packed", "fitted_on", "pin_scores")
 
 
 def _describe_store(store: Store, tensors: dict[str, Tensor]) -> dict[str, Any]:
     facts: dict[str, Any] = {name: getattr(store, name) for name in _NUMBERS}
-    facts["queries"] = [(logged.start, logged.stop, logged.step) for _, logged in store.queries]
-    tensors |= {f"queries.{i}": sample for i, (sample, _) in enumerate(store.queries)}
+    facts["queries"] = [(logged.start, logged.stop, logged.step) for _, logged in store.queries.entries]
+    facts["query_scale"] = store.queries.scale
+    tensors |= {f"queries.{i}": sample for i, (sample, _) in enumerate(store.queries.entries)}
     tensors |= {name: getattr(store, name) for name in _TALLIES if store.packed_end}
     for name, side in zip(_SIDES, store.sides, strict=False):
         facts[name] = {"start": side.start}
@@ -165,7 +166,8 @@ class SavedCache:
             raise ValueError(f"the keys and values of {prefix} disagree")
         for name in (name for name in _TALLIES if store.packed_end):
             setattr(store, name, self._tensor(f"{prefix}.{name}"))
-        store.queries = [
+        store.queries.scale = facts["query_scale"]
+        store.queries.entries = [
             (self._tensor(f"{prefix}.queries.{i}"), range(*span)) for i, span in enumerate(facts["queries"])
         ]
 

@@ -110,7 +110,7 @@ class EagerStep:
             heads = self.sides[KEYS].exact.shape[1]
             group, rest = divmod(query_heads * count, heads * max(self.tokens, 1))
             if group and not rest and self.tokens and store.wants_queries(self.tokens, group):
-                grouped, store.query_scale = (
+                grouped, store.queries.scale = (
                     query.detach().reshape(batch, heads, group, self.tokens, width),
                     scale,
                 )
@@ -136,7 +136,11 @@ class EagerStep:
             if causal:
                 shape = (1, 1, query.shape[2], self.span.length - self.span.offset)
                 mask = torch.ones(shape, dtype=torch.bool, device=query.device).tril()
-            out = self._run(lambda q, m: attention.attend(*self.sides, self.span, q, m, scale), query, mask)
+            out = self._run(
+                lambda q, m: attention.attend(self.sides[KEYS], self.sides[VALUES], self.span, q, m, scale),
+                query,
+                mask,
+            )
         self._settle(query, scale, None if mask is None or causal else lambda: _unmasked(mask))
         return out
 

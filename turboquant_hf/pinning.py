@@ -1,0 +1,72 @@
+"""Which packed tokens also stay exact.
+
+A few tokens draw most of a head's attention, and not only the first ones. Their rounding error
+averages with no other's, so it is most of a cache's loss.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from turboquant_hf.pages import Tokens
+from turboquant_hf.queries import Sample
+
+
+class Pins(NamedTuple):
+    """Each is [batch, heads, pins]."""
+
+    positions: Tensor  # -1 where there were too few tokens to pin
+    sources: Tensor  # where each was among the candidates
+    scores: Tensor
+
+
+class Candidates:
+    """The tokens pinned so far, then those from `start` to `end`, which are about to be packed."""
+
+    def __init__(self, held: Tensor, start: int, end: int, valid: Tensor) -> None:
+        batch, heads, self.held = held.shape
+        self.start, self.end = start, end
+        fresh = torch.arange(start, end, dtype=torch.int32, device=held.device).expand(batch, heads, -1)
+        self.positions = torch.cat([held, fresh], 2)
+        is_valid = valid[:, None].expand(-1, heads, -1).gather(2, self.positions.clamp_min(0).long())
+        self.usable = (self.positions >= 0) & is_valid
+
+    def vectors(self, side: Tokens) -> Tensor:
+        if side.pages or not self.start:
+            return side.exact[:, :, : side.slot(self.end)]
+        # A side that is never packed has no pins, and every token in its window.
+        return gather(side.exact, (self.positions.long() - side.start).clamp_min(0))
+
+    def attention(self, keys: Tokens, queries: Sample, scale: float) -> Tensor:
+        """The mean weight that each candidate gets, if the queries attend to candidates alone."""
+        scores, vectors = torch.zeros_like(self.usable, dtype=torch.float32), self.vectors(keys)
+        bias, shares = (
+            scores.masked_fill(~self.usable, -1e30),
+            queries.valid[:, None] / queries.valid.shape[1],
+        )
+        for head in range(vectors.shape[1]):  # one at a time, since a long prompt has many candidates
+            logits = bias[:, head, None].baddbmm(
+                queries.vectors[:, head], vectors[:, head].float().mT, alpha=scale
+            )
+            scores[:, head, None] = (shares @ logits.softmax(-1)).nan_to_num()
+        return scores
+
+    def quietness(self, values: Tokens) -> Tensor:
+        """A stand-in for `attention` without queries: heads park attention on tokens with small values."""
+        sizes = torch.linalg.vector_norm(self.vectors(values), dim=-1, dtype=torch.float32)
+        return (1 / (1 + sizes)).nan_to_num().expand_as(self.usable).clone()
+
+    def choose(self, scores: Tensor, earlier: Tensor | None, is_first: Tensor, count: int) -> Pins:
+        """The best `count`, by a running mean of scores. Tokens that `is_first` marks always win."""
+        if earlier is not None:
+            scores[..., : self.held] = (scores[..., : self.held] + earlier) / 2
+        scores[..., self.held :].masked_fill_(is_first[:, None, self.start : self.end], torch.inf)
+        scores, sources = scores.masked_fill(~self.usable, -torch.inf).topk(count)
+        return Pins(
+            self.positions.gather(2, sources).masked_fill(scores < 0, -1), sources, scores.clamp_min(0)
+        )
+
+
+def gather(vectors: Tensor, index: Tensor) -> Tensor:
+    return vectors.gather(2, index[..., None].expand(-1, -1, -1, vectors.shape[3]))
