@@ -118,17 +118,16 @@ class Budget:
             slab.nbytes for p in pages for slab in p.slabs
         )
 
-    def cost(self, part: Part, bits: Bits) -> int:
-        store = self.layers[part[0]].store
-        layouts = replace(store, recipe=replace(_EXACT, key_bits=bits, value_bits=bits)).first_layouts()
-        layout = layouts[part[1] == "value_bits"]
-        assert layout
-        return 2 * layout.rows * self.tokens[part[0]]
+    def _page_bytes(self, index: int, recipe: Recipe) -> list[int]:
+        layouts = replace(self.layers[index].store, recipe=recipe).first_layouts()
+        return [2 * layout.rows * self.tokens[index] for layout in layouts if layout]
 
-    def ratio(self, plan: Plan) -> float:
-        return self.dense / (
-            self.overhead + sum(self.cost(part, _LADDERS[part[1]][rung]) for part, rung in plan.items())
-        )
+    def cost(self, part: Part, bits: Bits) -> int:
+        return self._page_bytes(part[0], Recipe(bits, bits, "none"))[part[1] == "value_bits"]
+
+    def ratio(self, recipe: Recipe) -> float:
+        pages = sum(sum(self._page_bytes(index, recipe.for_layer(index))) for index in self.layers)
+        return self.dense / (self.overhead + pages)
 
 
 def _error(part: Part, rung: int) -> float:
@@ -189,22 +188,22 @@ def main(args: Namespace) -> None:
     model = inputs.load_model(args.model, config, args.dtype, args.device)
     probe = Probe(model, tuning)
     budget = Budget(probe.prompts[0].fill(TurboQuantCache(model.config, "default")))
-    most = budget.ratio({(index, side): 0 for index in budget.layers for side in _LADDERS})
+    most = budget.ratio(Recipe(_LADDERS["key_bits"][0], _LADDERS["value_bits"][0], "none"))
     if args.ratio and args.ratio > most:
         raise ValueError(f"this model's cache can be at most {most:.1f}x smaller: choose a lower --ratio")
 
     path = plans(_measure(probe, budget), budget)
     if args.ratio:
-        plan = path[bisect_left(path, True, key=lambda plan: budget.ratio(plan) < args.ratio) - 1]
+        plan = path[bisect_left(path, True, key=lambda plan: budget.ratio(_recipe(plan)) < args.ratio) - 1]
     else:
         # The margin is for other texts, and for the probe's long steps, which keep more tokens exact.
         found = bisect_left(path, True, key=lambda plan: probe.kl(_recipe(plan)) <= 0.6 * args.max_kl)
         plan = path[min(found, len(path) - 1)]
-    recipe, ratio = _recipe(plan), budget.ratio(plan)
+    recipe = _recipe(plan)
+    ratio = budget.ratio(recipe)
 
-    nearest = min(
-        (("quality", 3.4), ("default", 4.1), ("compact", 6.0)), key=lambda preset: abs(preset[1] - ratio)
-    )[0]
+    ratios = {name: budget.ratio(Recipe.load(name)) for name in ("quality", "default", "compact")}
+    nearest = min(ratios, key=lambda name: abs(ratios[name] - ratio))
     kl: dict[str, list[float]] = {"tuned": [], nearest: []}
     for window in held_out:
         recipes: dict[str, Any] = {"exact": _EXACT, "tuned": recipe, nearest: nearest}
@@ -214,7 +213,7 @@ def main(args: Namespace) -> None:
     notes = [
         f"Measured: tuned for {args.model} by `turboquant-hf tune`.",
         f"Tuned on {args.windows} windows of {args.context} tokens, and checked on as many others.",
-        f"{ratio:.2f}x smaller than bf16 at {RATIO_TOKENS} tokens.",
+        f"{ratio:.2f}x smaller than bf16 at {RATIO_TOKENS} tokens; `{nearest}` is {ratios[nearest]:.2f}x.",
         f"Held-out KL: {np.mean(kl['tuned']):.5f}, against {np.mean(kl[nearest]):.5f} for `{nearest}`.",
     ]
     _write(output, recipe, config.get_text_config(decoder=True), notes)
