@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba.core import cgutils
-from numba.core.compiler_lock import global_compiler_lock
 
+from turboquant_hf.kernels.cpu_jit import ENTRY, routine
 from turboquant_hf.layout import CHUNK, PAGE, Group, Layout
 
 Value = Any
@@ -28,7 +28,6 @@ _STORED = {torch.float32: _F32, torch.bfloat16: _I16, torch.float16: ir.HalfType
 _PERMUTES = {16: "llvm.x86.avx512.permvar.sf.512", 8: "llvm.x86.avx2.permps"}
 _FUSE = ("contract", "reassoc")
 _CACHE_LINE_WORDS = 32
-_engines: list[Any] = []  # An engine owns its machine code.
 
 
 @cache
@@ -45,23 +44,13 @@ class _Emitter:
         self.lanes = lanes
         self.module = ir.Module()
         pointers = [kind.as_pointer() for kind in (source, source, _F32, _F32)]
-        function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [*pointers, _I64]), "routine")
+        function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [*pointers, _I64]), ENTRY)
         self.ir = ir.IRBuilder(function.append_basic_block())
         self.source, self.ahead, self.operand, self.result, self.n = function.args
 
-    def finish(self) -> int:
-        """Compile, and return the routine's address."""
+    def finish(self) -> ir.Module:
         self.ir.ret_void()
-        with global_compiler_lock:
-            machine = llvm.Target.from_default_triple().create_target_machine(
-                llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), opt=2, jit=True
-            )
-            module = llvm.parse_assembly(str(self.module))
-            passes = llvm.create_new_module_pass_manager()
-            passes.add_sroa_pass()
-            passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-            _engines.append(llvm.create_mcjit_compiler(module, machine))
-            return _engines[-1].get_function_address("routine")
+        return self.module
 
     @contextmanager
     def loop(self, count: int | Value) -> Iterator[Value]:
@@ -170,8 +159,8 @@ def _accumulators(lanes: int) -> int:
     return 8 if lanes == 8 else 16
 
 
-@cache
-def score_page(layout: Layout, rows: int, lanes: int) -> int:
+@routine
+def score_page(layout: Layout, rows: int, lanes: int) -> ir.Module:
     """result[row * n + token] += sum over columns of operand[row, column] * scaled level."""
     emit = _Emitter(lanes)
     tokens = range(0, _accumulators(lanes) // 4 * lanes, lanes)
@@ -202,8 +191,8 @@ def score_page(layout: Layout, rows: int, lanes: int) -> int:
     return emit.finish()
 
 
-@cache
-def sum_page(layout: Layout, rows: int, lanes: int) -> int:
+@routine
+def sum_page(layout: Layout, rows: int, lanes: int) -> ir.Module:
     """result[row, column, lane] += operand[row * n + token] * scaled level, over each lane's tokens."""
     emit = _Emitter(lanes)
     weights = cgutils.alloca_once(emit.ir, _F32, size=rows * PAGE)
@@ -251,8 +240,8 @@ def sum_page(layout: Layout, rows: int, lanes: int) -> int:
     return emit.finish()
 
 
-@cache
-def unpack_page(layout: Layout, lanes: int) -> int:
+@routine
+def unpack_page(layout: Layout, lanes: int) -> ir.Module:
     """result[column * n + token] = scaled level."""
     emit = _Emitter(lanes)
     for group in layout.groups:
@@ -269,8 +258,8 @@ def unpack_page(layout: Layout, lanes: int) -> int:
 # The two dense routines take a whole vector as one IR value, which LLVM cuts into registers.
 
 
-@cache
-def dense_dots(dtype: torch.dtype, width: int, rows: int) -> int:
+@routine
+def dense_dots(dtype: torch.dtype, width: int, rows: int) -> ir.Module:
     """result[row, i] = operand[row] . source[i], for i < n."""
     emit = _Emitter(width, _STORED[dtype])
     for row in range(rows):
@@ -284,8 +273,8 @@ def dense_dots(dtype: torch.dtype, width: int, rows: int) -> int:
     return emit.finish()
 
 
-@cache
-def dense_sums(dtype: torch.dtype, width: int, rows: int) -> int:
+@routine
+def dense_sums(dtype: torch.dtype, width: int, rows: int) -> ir.Module:
     """result[row] = sum of operand[row, i] * source[i], for i < n where that weight is not zero."""
     emit = _Emitter(width, _STORED[dtype])
     for row in range(rows):
