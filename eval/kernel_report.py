@@ -32,7 +32,7 @@ def kernel_reports(
         assert values.pages
         gpu.append(keys, values, token, token, store.length)
         gpu.attend(keys, values, Span(0, store.length), query, mask, 1.0)
-        encoder = encoder_for(layout, pages.bases[:, :, 0], pages.importance[:, :, 0])
+        encoder = encoder_for(pages, 0)
         gpu.encode(layout, vectors, pages.means, encoder, pages.slabs[0], 0)
         gpu.score(pages, torch.empty(2, 2, 1, 4, layout.columns))
         gpu.accumulate(values.pages, torch.empty(2, 2, 4, pages.end))

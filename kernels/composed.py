@@ -34,8 +34,8 @@ def logits(backend: ModuleType, keys: Tokens, span: Span, query: Tensor) -> Tens
     out[..., start - span.offset : -1] = rows @ keys.window(start, span.length).to(rows.dtype).mT
     if (pages := keys.pages) and span.offset < pages.end:
         width = pages.layout.width
-        coded = rows[:, :, None] @ pages.bases[..., :width].to(rows.dtype).mT
-        packed = backend.score(pages, coded.expand(-1, -1, len(pages.starts), -1, -1))
+        coded = [rows @ pages.basis(segment).to(rows.dtype).mT for segment in range(len(pages.starts))]
+        packed = backend.score(pages, torch.stack(coded, 2))
         if pages.layout.has_formula:
             means = torch.cat([pages.page_means(split) for split in pages.splits(pages.count)], 2)
             shifts = rows @ means[..., :width].to(rows.dtype).mT
@@ -62,7 +62,7 @@ def weighted_sum(backend: ModuleType, values: Tokens, span: Span, weights: Tenso
         pinned = values.exact[:, :, : columns.shape[-1]].to(rows.dtype)
         out += rows.gather(-1, columns) @ pinned.where(values.pins[..., None] >= span.offset, 0)
         packed = rows.scatter_(-1, columns, 0)[..., : pages.end - origin]
-        out += backend.accumulate(pages, packed) @ pages.bases[:, :, 0, :, :width].to(rows.dtype)
+        out += backend.accumulate(pages, packed) @ pages.basis(0).to(rows.dtype)
         for split in pages.splits(pages.count):
             share = packed[..., split.page * PAGE - origin :][..., : split.pages * PAGE].sum(-1, keepdim=True)
             out += share * pages.means[:, :, split.segment, None, :width]
@@ -97,7 +97,7 @@ def dequantize(backend: ModuleType, tokens: Tokens, span: Span, heads: slice = s
     out = window.new_empty(*window.shape[:2], span.length - span.offset + 1, width)
     out[:, :, start - span.offset : -1] = window
     for split in pages.splits(_DEQUANTIZE_BLOCK, span.offset // PAGE):
-        basis = pages.basis(split.segment)[:, heads, :, :width].float()
+        basis = pages.basis(split.segment, heads).float()
         block = backend.unpack(pages.layout, pages.words(split, heads)) @ basis
         block.unflatten(2, (-1, PAGE)).add_(pages.page_means(split)[:, heads, :, None, :width])
         origin = split.page * PAGE

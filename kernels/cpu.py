@@ -48,8 +48,9 @@ def _packed_record(pages: Pages, block: int, scoring: bool) -> tuple[int, ...]:
     dense = (cpu_simd.dense_dots if scoring else cpu_simd.dense_sums)(torch.bfloat16, layout.padded, block)
     extent = (2 * layout.rows * PAGE, pages.first, pages.end, layout.columns, layout.padded)
     means = (pages.means.data_ptr(), *pages.mean_strides(2))
-    bases = (pages.bases.data_ptr(), *broadcast_strides(pages.bases, 2))
-    return on_page, dense, lanes, pages.table.data_ptr(), *extent, *means, *bases
+    bases = (pages.bases.data_ptr(), *broadcast_strides(pages.bases, 2)[:2])
+    choices = (pages.choices.data_ptr(), len(pages.starts))
+    return on_page, dense, lanes, pages.table.data_ptr(), *extent, *means, *bases, *choices
 
 
 def _exact_record(tokens: Tokens, block: int, scoring: bool) -> tuple[int, ...]:

@@ -28,7 +28,7 @@ def _record(names: str) -> np.dtype:
 # Strides are in bytes, and 0 along an axis that is shared.
 PACKED = _record(
     "page_routine dense_routine lanes table head_stride first end columns padded"
-    " means means_head means_segment means_page bases bases_batch bases_head bases_segment"
+    " means means_head means_segment means_page bases bases_choice bases_head choices segments"
 )
 EXACT = _record("dense_routine data head_stride width pins pin_count start")
 CALL = _record(
@@ -132,8 +132,8 @@ def _sum_pages(side: Record, head: int, split: Array, weights: int, stride: int,
 
 @kernel
 def _basis(side: Record, heads: int, head: int, segment: int) -> int:
-    shared = side.bases + segment * side.bases_segment
-    return shared + head // heads * side.bases_batch + head % heads * side.bases_head
+    choice = pointer(side.choices, np.int32)[head // heads * side.segments + segment]
+    return side.bases + choice * side.bases_choice + head % heads * side.bases_head
 
 
 @kernel

@@ -7,7 +7,7 @@ from types import ModuleType
 
 import torch
 
-from turboquant_hf.layout import Layout
+from turboquant_hf.layout import MOST_HEAD_WIDTH, Layout
 
 
 @cache
@@ -22,7 +22,7 @@ def backend_for(device: torch.device) -> ModuleType:
 
 
 def backend_of(layout: Layout, device: torch.device) -> ModuleType:
-    """The same, for one layout: only the reference has the polar codec."""
-    return (
-        import_module("turboquant_hf.kernels.reference") if layout.method == "polar" else backend_for(device)
-    )
+    """The same, for one layout. Only the reference has the polar codec, and Triton's tiles have a limit."""
+    if layout.method == "polar" or (device.type != "cpu" and layout.width > MOST_HEAD_WIDTH):
+        return import_module("turboquant_hf.kernels.reference")
+    return backend_for(device)

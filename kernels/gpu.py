@@ -115,8 +115,17 @@ def _splits(pages: Pages, rows: int) -> tuple[Tensor, tuple[int, int, int]]:
 
 def _packed(pages: Pages) -> Packed:
     def build() -> Packed:
-        books, basis_strides = _books(pages.layout, pages.means.device), broadcast_strides(pages.bases)
-        return Packed(pages.table, books, pages.means, pages.mean_strides(), pages.bases, basis_strides)
+        books, basis_strides = _books(pages.layout, pages.means.device), broadcast_strides(pages.bases)[:2]
+        return Packed(
+            pages.table,
+            books,
+            pages.means,
+            pages.mean_strides(),
+            pages.bases,
+            basis_strides,
+            pages.choices,
+            len(pages.starts),
+        )
 
     return pages.memo("packed", build)
 
@@ -215,6 +224,8 @@ def unpack(layout: Layout, words: Tensor) -> Tensor:
 def encode(
     layout: Layout, vectors: Tensor, means: Tensor, encoder: Encoder, words: Tensor, offset: int
 ) -> None:
+    if layout.sketch and layout.padded > 256:  # the projection's operands would pass 64 KB of shared memory
+        return reference.encode(layout, vectors, means, encoder, words, offset)
     batch, heads, tokens, _ = vectors.shape
     scale_rows = {group.scale_row for group in layout.index_groups}
     sizes = (layout.width, layout.padded, next_power_of_2(layout.padded), layout.rows, max(layout.bits))

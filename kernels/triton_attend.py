@@ -28,8 +28,10 @@ class Packed(NamedTuple):
     books: Codebooks
     means: Tensor  # [batch, heads, pages or segments, padded] bf16
     means_strides: tuple[int, int, int]  # head, segment, page
-    bases: Tensor  # [batch, heads, segments, columns, padded] bf16
-    bases_strides: tuple[int, int, int]  # batch, head, segment
+    bases: Tensor  # [pool, heads, columns, padded] bf16
+    bases_strides: tuple[int, int]
+    choices: Tensor  # [batch, segments] int32
+    segments: int
 
 
 class Exact(NamedTuple):
@@ -83,13 +85,8 @@ def _load_queries(starts: tl.tensor, channels: tl.tensor, WIDTH: tl.constexpr) -
 
 @triton.jit
 def _basis(side: tl.tuple, queries: tl.tuple, head: tl.tensor, segment: tl.tensor) -> tl.tensor:
-    strides = side.bases_strides
-    return (
-        side.bases
-        + head // queries.heads * strides[0]
-        + head % queries.heads * strides[1]
-        + segment * strides[2]
-    )
+    choice = tl.load(side.choices + head // queries.heads * side.segments + segment).to(tl.int64)
+    return side.bases + choice * side.bases_strides[0] + head % queries.heads * side.bases_strides[1]
 
 
 @triton.jit

@@ -127,6 +127,27 @@ def test_speculation_past_a_sliding_window():
     assert {layer.get_seq_length() for layer in cache.layers} == {519}
 
 
+def test_passing_max_cache_len_leaves_recurrent_layers_as_they_were():
+    model, tokens = build("qwen3_5_text"), random_tokens(1, 420)
+    model(tokens[:, :400], past_key_values=(cache := TurboQuantCache(model.config, FINE, max_cache_len=410)))
+    with pytest.raises(ValueError, match="max_cache_len"):
+        model(tokens[:, 400:], past_key_values=cache)
+    assert (
+        error(model(tokens[:, 400:401], past_key_values=cache).logits, model(tokens).logits[:, 400:401])
+        < 0.03
+    )
+
+
+def test_padding_is_recognised_where_the_mask_is_hidden():
+    model, tokens, logits = build("deepseek_v3"), random_tokens(1, 1102), []
+    mask = (torch.arange(1102, device=DEVICE) >= 800).long()[None]
+    for pad in (0, 7):
+        cache = TurboQuantCache(model.config)
+        logits.append(feed(model, tokens.where(mask > 0, pad), cache, [1100, 1, 1], mask))
+        assert all(layer.store.sides[0].pins.min() == 800 for layer in cache.layers)
+    assert error(*logits) < 1e-4
+
+
 def test_latent_attention_starves_neither_slot():
     model = tiny_model(
         "deepseek_v3", **{**LATENT, "kv_lora_rank": 512, "qk_rope_head_dim": 64}, num_key_value_heads=4

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from dataclasses import replace
 
 import pytest
 import torch
@@ -132,6 +133,31 @@ def test_padding_reaches_no_fit_and_no_pin(model):
     assert error(*results) < 1e-4
 
 
+def test_each_row_of_a_ragged_batch_pays_only_for_its_own_bases():
+    model, tokens = tiny_model(), random_tokens(8, 2049)
+    mask = (torch.arange(2049) >= 200 * torch.arange(8)[:, None]).long().to(DEVICE)
+    difference, cache = against_exact(model, tokens, [256] * 8 + [1], mask=mask)
+    pages = cache.layers[0].store.sides[0].pages
+    assert difference < 0.03 and len(pages.starts) > 5 and len(pages.bases) <= 3 * 8
+    cache.batch_select_indices(torch.tensor([0]))
+    assert len(cache.layers[0].store.sides[0].pages.bases) == 2
+
+
+def test_fp16_weights_that_round_to_zero_are_not_taken_for_padding():
+    model = tiny_model(attention="eager", dtype=torch.float16, initializer_range=0.4)
+    model(random_tokens(1, 600), past_key_values=(cache := TurboQuantCache(model.config)))
+    assert all(layer.store.valid_packed.item() > 500 for layer in cache.layers)
+
+
+@pytest.mark.parametrize("recipe", ["default", "paper-2.5", "polar"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_other_default_dtypes(dtype, recipe, request):
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(dtype)
+    recipe = replace(Recipe.load(recipe), key_bits=7, value_bits=[7, 6][: 1 + (recipe != "polar")], seed=5)
+    assert against_exact(tiny_model(dtype=dtype), random_tokens(1, 401), [400, 1], recipe)[0] < 0.1
+
+
 def test_dropping_the_longest_row(model):
     tokens, mask = random_tokens(2, 1300), torch.ones(2, 1300, dtype=torch.long, device=DEVICE)
     mask[0, :895] = 0
@@ -177,7 +203,9 @@ def test_deepcopy_leaves_the_original_and_reset_starts_afresh(model):
         clone = copy.deepcopy(cache)
     feed(model, tokens[:, 500:], copy.deepcopy(cache), [1, 190])
     first = feed(model, tokens[:, 401:], cache, [1, 200, 1])
+    assert cache.is_initialized
     cache.reset()
+    assert not cache.is_initialized
     assert (cache.get_seq_length(), cache.nbytes) == (0, 0)
     feed(model, tokens, cache, [400, 1])
     for other in (clone, cache):
@@ -309,6 +337,10 @@ class TestBadInput:
         with pytest.raises(ValueError, match=cause):
             model(random_tokens(1, 400), past_key_values=cache)
         assert cache.get_seq_length() == 0
+
+    def test_a_deeper_model(self, filled):
+        with pytest.raises(ValueError, match="uses layer 2"):
+            tiny_model(num_hidden_layers=3)(random_tokens(2, 1), past_key_values=filled)
 
     def test_a_model_in_place_of_its_config(self, model):
         with pytest.raises(TypeError, match=r"model\.config"):

@@ -79,7 +79,7 @@ def decode(side, span):
             reference.unpack(pages.layout, pages.words(split), torch.float64)
             @ pages.basis(split.segment).double()
         )
-        parts.append((vectors + pages.page_means(split))[..., : pages.layout.width])
+        parts.append(vectors + pages.page_means(split)[..., : pages.layout.width])
     dense = torch.cat([torch.cat(parts, 2)[:, :, : pages.end], side.window(pages.end, span.length)], 2)
     for row, head, slot in (side.pins >= 0).nonzero().tolist():
         dense[row, head, side.pins[row, head, slot]] = side.exact[row, head, slot].double()
@@ -149,6 +149,13 @@ def test_half_precision_at_the_ends_of_its_range(backend, dtype, size):
     )
 
 
+def test_rows_that_choose_their_bases_from_a_pool(backend):
+    store = backend.store("default", 32, length=1800, pieces=6)
+    store.select(torch.tensor([1, 1, 0]))
+    assert store.sides[0].pages.choices.tolist() == [[1, 3], [1, 3], [0, 2]]
+    backend.check_attention(store, backend.randn(3, 2, 1, 32))
+
+
 def test_the_widest_head(backend):
     backend.check_attention(
         backend.store("default", 512, length=1024, batch=1), backend.randn(1, 4, 1, 512), scale=0.05
@@ -160,7 +167,7 @@ def test_nan_stays_in_its_row_and_stays_nan(backend):
     pages = store.sides[0].pages
     vectors = backend.randn(2, 2, 40, 32)
     vectors[0, :, :, 5] = torch.nan
-    encoder = fitting.encoder_for(pages.layout, pages.bases[:, :, 0], pages.importance[:, :, 0])
+    encoder = fitting.encoder_for(pages, 0)
     backend.kernels.encode(pages.layout, vectors, pages.means[:, :, :1], encoder, pages.slabs[0][:1], 50)
     out = backend.kernels.attend(*store.sides, Span(0, store.length), query, None, 0.3)
     assert out[0].isnan().all() and out[1].isfinite().all()
@@ -172,7 +179,7 @@ def test_encode_writes_float64s_codes_and_only_its_own_slots(backend, name):
     recipe, width = LAYOUTS[name]
     for side in backend.store(recipe, width, batch=1).sides:
         pages, offset, count = side.pages, 101, 70
-        encoder = fitting.encoder_for(pages.layout, pages.bases[:, :, 0], pages.importance[:, :, 0])
+        encoder = fitting.encoder_for(pages, 0)
         vectors = backend.randn(1, count, 2, width).transpose(1, 2).bfloat16()
         means = pages.page_means(pages.splits(2)[0]._replace(pages=2))
         vectors[0, 0, 3] = means[0, 0, 0, :width]  # encodes a zero vector

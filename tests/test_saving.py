@@ -112,6 +112,7 @@ def test_a_truncated_file(saved, kept):
             ),
             "contradicts",
         ),
+        (lambda tensors, metadata: tensors["layers.0.keys.choices"].fill_(2), "a basis that it lacks"),
         (lambda tensors, metadata: tensors["layers.0.keys.pins"].fill_(9999), "impossible positions"),
     ],
 )
@@ -128,3 +129,10 @@ def test_a_file_that_cannot_be_trusted(saved, change, cause):
 def test_another_models_cache(saved, change):
     with pytest.raises(ValueError, match="another model's cache"):
         TurboQuantCache.load(saved[2], tiny_config(**change))
+
+
+def test_hub_models_of_one_shape_are_told_apart_by_name(tmp_path):
+    TurboQuantCache(tiny_config(name_or_path="maker/base")).save(tmp_path / "cache")
+    TurboQuantCache.load(tmp_path / "cache", tiny_config(name_or_path=str(tmp_path)))
+    with pytest.raises(ValueError, match="'base', and this model's is 'instruct'"):
+        TurboQuantCache.load(tmp_path / "cache", tiny_config(name_or_path="maker/instruct"))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from turboquant_hf.kernels import composed
+from turboquant_hf.kernels import composed, reference
 from turboquant_hf.kernels.dispatch import backend_of
 from turboquant_hf.pages import Span, Tokens
 
@@ -16,6 +16,8 @@ MOST_PACKED_ROWS = 64
 
 
 def backend(tokens: Tokens) -> Any:
+    if tokens.pages and tokens.exact.dtype == torch.float64:
+        return reference
     return backend_of(tokens.pages.layout, tokens.exact.device) if tokens.pages else None
 
 
@@ -35,6 +37,8 @@ def _dense_attention(
     batch, query_heads, queries, _ = query.shape
     heads = keys.shape[1]
     keys, values = keys.to(query.dtype), values.to(query.dtype)
+    if mask is not None and mask.storage_offset():  # CUDA's kernels need it aligned
+        mask = mask.clone()
     if mask is None or mask.shape[1:3] == (1, 1):
         folded = query.reshape(batch, heads, -1, query.shape[3])
         return sdpa(folded, keys, values, mask, scale=scale).reshape(batch, query_heads, queries, -1)

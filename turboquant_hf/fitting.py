@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from turboquant_hf.layout import CHUNK, Layout
-from turboquant_hf.pages import Encoder
+from turboquant_hf.pages import Encoder, Pages
 from turboquant_hf.rotations import generate_projection, generate_rotation_matrix
 
 _SHRINKAGE = 0.02
@@ -20,11 +20,14 @@ def second_moment(vectors: Tensor, valid: Tensor) -> Tensor:
     it rests on. It is always positive definite: without usable vectors it is the identity.
     """
     width = vectors.shape[-1]
-    vectors, count = vectors * valid[:, None, :, None].float(), valid.sum(-1)[:, None, None, None]
+    vectors, count = vectors * valid[:, None, :, None].float(), valid.sum(-1).float()[:, None, None, None]
     moment = vectors.mT @ vectors
     size = moment.diagonal(dim1=2, dim2=3).mean(-1)[..., None, None]
     moment /= size
-    diagonal, identity = moment.diagonal(dim1=2, dim2=3).diag_embed(), torch.eye(width, device=vectors.device)
+    diagonal, identity = (
+        moment.diagonal(dim1=2, dim2=3).diag_embed(),
+        torch.eye(width, device=vectors.device, dtype=torch.float32),
+    )
     scarcity = (width / (width + 4 * count)) ** 2
     moment = (
         torch.lerp(moment, diagonal, (_SHRINKAGE + scarcity).clamp_max(1)) + (_FLOOR + scarcity**3) * identity
@@ -53,16 +56,18 @@ def _finish(layout: Layout, basis: Tensor, seed: int) -> Tensor:
 
 @cache
 def shared_basis(layout: Layout, seed: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The plain rotation, [1, 1, 1, columns, padded], and its flat importance. Layers share them."""
-    basis = _finish(layout, torch.eye(layout.padded, device=device)[None, None], seed)
-    return basis[:, :, None], torch.ones(1, 1, 1, layout.padded, device=device)
+    """The plain rotation, [1, 1, columns, padded], and its flat importance. Layers share them."""
+    basis = _finish(layout, torch.eye(layout.padded, device=device, dtype=torch.float32)[None, None], seed)
+    return basis, torch.ones(1, 1, layout.padded, device=device, dtype=torch.float32)
 
 
 def outlier_basis(layout: Layout, moment: Tensor, seed: int) -> tuple[Tensor, Tensor]:
     """The published split: channels in order of size, so that the largest fall in the widest group."""
     sizes = torch.nn.functional.pad(moment.diagonal(dim1=2, dim2=3), (0, layout.padded - layout.width))
-    order = torch.eye(layout.padded, device=moment.device)[sizes.argsort(-1, descending=True)]
-    return _finish(layout, order, seed)[:, :, None], torch.ones_like(sizes)[:, :, None]
+    order = torch.eye(layout.padded, device=moment.device, dtype=torch.float32)[
+        sizes.argsort(-1, descending=True)
+    ]
+    return _finish(layout, order, seed), torch.ones_like(sizes)
 
 
 def fitted_basis(layout: Layout, keys: Tensor, queries: Tensor | None, seed: int) -> tuple[Tensor, Tensor]:
@@ -90,12 +95,13 @@ def fitted_basis(layout: Layout, keys: Tensor, queries: Tensor | None, seed: int
     for group in layout.index_groups:
         variances[..., group.columns] = variances[..., group.columns].mean(-1, keepdim=True)
     basis, variances = (basis * variances.sqrt()[..., None]).to(device), variances.to(device)
-    return _finish(layout, basis, seed)[:, :, None], variances.square()[:, :, None]
+    return _finish(layout, basis, seed), variances.square()
 
 
-def encoder_for(layout: Layout, basis: Tensor, importance: Tensor) -> Encoder:
+def encoder_for(pages: Pages, segment: int) -> Encoder:
     """The inverse of a basis as stored, so that rounding it costs nothing. It is too large to keep."""
-    basis = basis.float()
+    layout, basis = pages.layout, pages.chosen(pages.bases, segment).float()
+    importance = pages.chosen(pages.importance, segment)
     square = basis[:, :, : layout.padded]
     if basis.is_cpu and layout.padded > 128:
         # Once torch.set_num_threads has been called, MKL's batched LU of larger matrices fails or hangs.

@@ -21,6 +21,7 @@ from turboquant_hf.codebooks import CURVES, curve_levels, sphere_levels
 
 PAGE = 128
 CHUNK = 16
+MOST_HEAD_WIDTH = 512
 
 # fitted:    a basis fitted to the data, a mean per page, formula levels, the unbiased scale
 # centred:   a shared rotation, a mean per segment, formula levels, the unbiased scale

@@ -66,8 +66,9 @@ class Snapshot:
 class Pages(Snapshot):
     """Packed tokens from position `first * PAGE` up to `end`.
 
-    Pages are numbered from position 0. A segment is a run of pages with one basis. An axis of
-    size 1 in `bases` or `importance` is shared. Every tensor is contiguous.
+    Pages are numbered from position 0. A segment is a run of pages in which each row has one basis.
+    Rows are refitted at different times and beams share their past, so bases are pooled, and a row
+    only chooses from the pool. Every tensor is contiguous.
     """
 
     layout: Layout
@@ -76,8 +77,9 @@ class Pages(Snapshot):
     end: int
     starts: tuple[int, ...]  # each segment's first page
     means: Tensor  # [batch, heads, pages if fitted else segments, padded] bf16
-    bases: Tensor  # [batch, heads, segments, columns, padded] bf16
-    importance: Tensor  # [batch, heads, segments, padded] float32
+    choices: Tensor  # [batch, segments] int32: indices into the next two
+    bases: Tensor  # [pool, heads or 1, columns, padded] bf16
+    importance: Tensor  # [pool, heads or 1, padded] float32
 
     @property
     def count(self) -> int:
@@ -139,9 +141,14 @@ class Pages(Snapshot):
         step, fitted = self.layout.padded * unit, self.layout.method == "fitted"
         return self.means.shape[2] * step, 0 if fitted else step, step if fitted else 0
 
-    def basis(self, segment: int) -> Tensor:
-        """[batch, heads, columns, padded]."""
-        return self.bases.expand(*self.means.shape[:2], len(self.starts), -1, -1)[:, :, segment]
+    def chosen(self, pool: Tensor, segment: int, heads: slice = slice(None)) -> Tensor:
+        """A segment's `bases` or `importance`, as [batch or 1, heads or 1, ...]."""
+        pool = pool[:, heads] if pool.shape[1] > 1 else pool
+        return pool if len(pool) == 1 else pool[self.choices[:, segment]]
+
+    def basis(self, segment: int, heads: slice = slice(None)) -> Tensor:
+        """[batch or 1, heads or 1, columns, width]."""
+        return self.chosen(self.bases, segment, heads)[..., : self.layout.width]
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,7 +17,7 @@ _ENCODE_BLOCK = 16
 
 def mean(vectors: Tensor, valid: Tensor, layout: Layout) -> Tensor:
     """[batch, heads, ..., padded] in bf16, of vectors [batch, heads, ..., n, width] that are `valid`."""
-    shares = (valid / valid.sum(-1, keepdim=True).clamp_min(1))[:, None, ..., None, :]
+    shares = (valid.float() / valid.sum(-1, keepdim=True).clamp_min(1))[:, None, ..., None, :]
     # A NaN stays in its own token's scale, where it cannot spoil other tokens.
     means = (shares @ vectors.float())[..., 0, :].nan_to_num(0, 0, 0)
     return torch.nn.functional.pad(means, (0, layout.padded - layout.width)).bfloat16()
@@ -38,15 +38,9 @@ def _slab(layout: Layout, like: Tensor, pages: int) -> Tensor:
 def no_pages(layout: Layout, like: Tensor, reserve: int) -> Pages:
     """Pages that hold nothing yet, with room for `reserve` tokens."""
     slabs = (_slab(layout, like, pages_for(reserve)),) if reserve else ()
-    nothing = like.new_zeros(*like.shape[:2], 0, layout.padded, dtype=torch.bfloat16)
-    return Pages(layout, slabs, 0, 0, (), nothing, nothing[:, :, :, None], nothing)
-
-
-def extended(old: Tensor, new: Tensor) -> Tensor:
-    """Join along the segment axis. Rows that shared a basis until now each get their copy."""
-    return (
-        torch.cat([old.expand(*new.shape[:2], *old.shape[2:]), new], 2) if old.shape[2] else new.contiguous()
-    )
+    means = like.new_zeros(*like.shape[:2], 0, layout.padded, dtype=torch.bfloat16)
+    choices, nothing = like.new_zeros(len(like), 0, dtype=torch.int32), means.new_zeros(0)
+    return Pages(layout, slabs, 0, 0, (), means, choices, nothing, nothing)
 
 
 def encode(pages: Pages, vectors: Tensor, valid: Tensor, slab_pages: int) -> Pages:
@@ -58,12 +52,10 @@ def encode(pages: Pages, vectors: Tensor, valid: Tensor, slab_pages: int) -> Pag
     ]
     pages = replace(pages, slabs=(*pages.slabs, *slabs), end=end)
     if layout.method == "fitted" and opened < end - start:
-        pages = replace(
-            pages,
-            means=extended(pages.means, _page_means(vectors[:, :, opened:], valid[:, opened:], layout)),
-        )
+        means = _page_means(vectors[:, :, opened:], valid[:, opened:], layout)
+        pages = replace(pages, means=torch.cat([pages.means, means], 2))
 
-    encoder = encoder_for(layout, pages.bases[:, :, -1], pages.importance[:, :, -1])
+    encoder = encoder_for(pages, -1)
     for block in range(start // PAGE, pages_for(end), _ENCODE_BLOCK):
         for page, words in pages.stretches(block, min(block + _ENCODE_BLOCK, pages_for(end))):
             low, high = max(page * PAGE, start), (page + len(words)) * PAGE
@@ -85,15 +77,18 @@ def keep(pages: Pages, first: int, end: int, reserved: bool) -> Pages:
         )
     low = sum(start <= first for start in pages.starts) - 1
     segments = slice(low, max(sum(start < stop for start in pages.starts), low + 1))
+    kept = slice(first - pages.first, stop - pages.first) if pages.layout.method == "fitted" else segments
+    means = pages.means[:, :, kept].clone(memory_format=torch.contiguous_format)
+    starts, choices = pages.starts[segments], pages.choices[:, segments].contiguous()
+    smaller = Pages(pages.layout, slabs, first, end, starts, means, choices, pages.bases, pages.importance)
+    return smaller if starts == pages.starts else without_unused_bases(smaller)
 
-    def trim(tensor: Tensor, part: slice) -> Tensor:
-        kept = tensor[:, :, part]
-        return tensor if kept.shape == tensor.shape else kept.clone(memory_format=torch.contiguous_format)
 
-    fitted = pages.layout.method == "fitted"
-    means = trim(pages.means, slice(first - pages.first, stop - pages.first) if fitted else segments)
-    bases, importance = (trim(x, segments) if x.shape[2] > 1 else x for x in (pages.bases, pages.importance))
-    return Pages(pages.layout, slabs, first, end, pages.starts[segments], means, bases, importance)
+def without_unused_bases(pages: Pages) -> Pages:
+    used, choices = pages.choices.unique(return_inverse=True)
+    if len(used) == len(pages.bases):
+        return pages
+    return replace(pages, choices=choices.int(), bases=pages.bases[used], importance=pages.importance[used])
 
 
 def rewindow(tokens: Tokens, start: int, length: int, capacity: int) -> Tokens:
@@ -113,14 +108,15 @@ def rewindow(tokens: Tokens, start: int, length: int, capacity: int) -> Tokens:
 def map_tensors(tokens: Tokens, change: Callable[[Tensor, int | None], Tensor]) -> Tokens:
     """Apply `change(tensor, batch axis)` to everything held. The axis is None where rows share a tensor."""
     if pages := tokens.pages:
-        bases, importance = (change(x, 0 if len(x) > 1 else None) for x in (pages.bases, pages.importance))
+        bases, importance = (change(x, None) for x in (pages.bases, pages.importance))
         slabs = tuple(change(slab, 1) for slab in pages.slabs)
-        pages = replace(pages, slabs=slabs, means=change(pages.means, 0), bases=bases, importance=importance)
+        means, choices = change(pages.means, 0), change(pages.choices, 0)
+        pages = replace(pages, slabs=slabs, means=means, choices=choices, bases=bases, importance=importance)
     return Tokens(change(tokens.exact, 0), change(tokens.pins, 0), tokens.start, pages)
 
 
 def tensors(tokens: Tokens) -> Iterator[Tensor]:
     yield from (tokens.exact, tokens.pins)
     if pages := tokens.pages:
-        yield from (*pages.slabs, pages.means, pages.bases, pages.importance)
+        yield from (*pages.slabs, pages.means, pages.choices, pages.bases, pages.importance)
         yield from (item for item in pages.derived.values() if isinstance(item, Tensor))

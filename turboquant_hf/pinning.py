@@ -43,7 +43,7 @@ class Candidates:
         scores, vectors = torch.zeros_like(self.usable, dtype=torch.float32), self.vectors(keys)
         bias, shares = (
             scores.masked_fill(~self.usable, -1e30),
-            queries.valid[:, None] / queries.valid.shape[1],
+            queries.valid[:, None].float() / queries.valid.shape[1],
         )
         for head in range(vectors.shape[1]):  # one at a time, since a long prompt has many candidates
             logits = bias[:, head, None].baddbmm(
@@ -54,7 +54,7 @@ class Candidates:
 
     def quietness(self, values: Tokens) -> Tensor:
         """A stand-in for `attention` without queries: heads park attention on tokens with small values."""
-        sizes = torch.linalg.vector_norm(self.vectors(values), dim=-1, dtype=torch.float32)
+        sizes = self.vectors(values).norm(dim=-1).float()
         return (1 / (1 + sizes)).nan_to_num().expand_as(self.usable).clone()
 
     def choose(self, scores: Tensor, earlier: Tensor | None, is_first: Tensor, count: int) -> Pins:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from turboquant_hf import attention, fitting, paging
@@ -25,29 +26,43 @@ def _covariance(side: Tokens, layout: Layout, span: Span, typical: Tensor) -> Te
     return fitting.second_moment(centred.flatten(2, 3), valid.flatten(1))
 
 
-def open_segment(
-    side: Tokens, pages: Pages, span: Span, typical: Tensor, queries: Sample | None, seed: int
-) -> Pages:
-    """`pages` with a new segment at their end, fitted to the `typical` [batch, length] tokens of `span`."""
-    layout, basis, mean = pages.layout, None, None
-    if layout.method == "fitted":
-        query_moment = fitting.second_moment(*queries) if queries else None
-        basis = fitting.fitted_basis(layout, _covariance(side, layout, span, typical), query_moment, seed)
-    else:
-        start = max(pages.end, span.length - _MOST_KEYS)
-        vectors, valid = side.window(start, span.length), typical[:, start:]
-        # The published methods subtract nothing.
-        mean = paging.mean(vectors, valid & (layout.method == "centred"), layout)[:, :, None]
-        if layout.method == "published" and len(layout.index_groups) > 1:
-            basis = fitting.outlier_basis(layout, fitting.second_moment(vectors, valid), seed)
-        elif not pages.starts:
-            basis = fitting.shared_basis(layout, seed, vectors.device)
+def _with_bases(pages: Pages, fitted: tuple[Tensor, Tensor], rows: Tensor) -> Pages:
+    """Add one basis for each of `rows`, or one for them all, and make it their last segment's."""
+    bases, importance = fitted
+    choices = pages.choices.clone()
+    choices[rows, -1] = len(pages.bases) + torch.arange(len(bases), dtype=torch.int32, device=rows.device)
+    if len(pages.bases):
+        bases, importance = torch.cat([pages.bases, bases]), torch.cat([pages.importance, importance])
+    return replace(pages, choices=choices, bases=bases.contiguous(), importance=importance.contiguous())
 
-    pages = replace(pages, starts=(*pages.starts, pages.end // PAGE))
-    if basis:
-        bases, importance = (
-            paging.extended(pages.bases, basis[0]),
-            paging.extended(pages.importance, basis[1]),
+
+def open_segment(
+    side: Tokens, pages: Pages, rows: Tensor, span: Span, typical: Tensor, queries: Sample | None, seed: int
+) -> Pages:
+    """`pages` with a new segment at their end.
+
+    The `rows` listed are fitted to their `typical` [batch, length] tokens in `span`, and the others
+    go on as they were. In a first segment every row must be listed.
+    """
+    layout, is_first = pages.layout, not pages.starts
+    carried = pages.choices.new_zeros(len(typical), 1) if is_first else pages.choices[:, -1:]
+    pages = replace(
+        pages, starts=(*pages.starts, pages.end // PAGE), choices=torch.cat([pages.choices, carried], 1)
+    )
+    if layout.method == "fitted":
+        query_moment = fitting.second_moment(queries.vectors[rows], queries.valid[rows]) if queries else None
+        key_moment = _covariance(side, layout, span, typical)[rows]
+        return _with_bases(pages, fitting.fitted_basis(layout, key_moment, query_moment, seed), rows)
+
+    start = max(pages.end, span.length - _MOST_KEYS)
+    vectors, valid = side.window(start, span.length), typical[:, start:]
+    # The published methods subtract nothing.
+    means = paging.mean(vectors, valid & (layout.method == "centred"), layout)[:, :, None]
+    if not is_first:
+        means = pages.means[:, :, -1:].index_copy(0, rows, means[rows])
+    pages = replace(pages, means=torch.cat([pages.means, means], 2))
+    if layout.method == "published" and len(layout.index_groups) > 1:
+        return _with_bases(
+            pages, fitting.outlier_basis(layout, fitting.second_moment(vectors, valid), seed), rows
         )
-        pages = replace(pages, bases=bases, importance=importance)
-    return pages if mean is None else replace(pages, means=paging.extended(pages.means, mean))
+    return _with_bases(pages, fitting.shared_basis(layout, seed, rows.device), rows) if is_first else pages

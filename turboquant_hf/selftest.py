@@ -55,7 +55,7 @@ def check_kernels(device: torch.device, backend: ModuleType | None = None) -> li
         # Codes on a cell's edge may round either way, so encoders are compared by their distortion.
         assert side.pages
         pages = replace(side.pages, slabs=(torch.zeros_like(side.pages.slabs[0]),))
-        encoder = fitting.encoder_for(pages.layout, pages.bases[:, :, 0], pages.importance[:, :, 0])
+        encoder = fitting.encoder_for(pages, 0)
         means = pages.page_means(pages.splits(pages.count)[0])
         reference.encode(pages.layout, keys[:, :, : pages.end] + 2, means, encoder, pages.slabs[0], 0)
         distortion = relative_error(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from turboquant_hf import paging, pinning
 from turboquant_hf.kernels.dispatch import backend_for
-from turboquant_hf.layout import PAGE, Layout
+from turboquant_hf.layout import MOST_HEAD_WIDTH, PAGE, Layout
 from turboquant_hf.pages import Pages, Span, Tokens, pages_for
 from turboquant_hf.queries import SPACING, QueryLog, Sample, logged_positions
 from turboquant_hf.recipe import Recipe
@@ -28,7 +28,6 @@ REFIT_GROWTH = 4
 FIRST_TOKENS = 4
 # Without queries to fit to, rounding error lands where they look. These bits make up for it.
 BLIND_KEY_BITS = 2
-MOST_WIDTH = 512
 
 _FIT_QUERIES = 256  # query vectors a head kept for a fit that is near
 _PIN_QUERIES = 32  # and kept otherwise, to choose pins by
@@ -122,7 +121,7 @@ class Store:
         """The length at which packing begins. It is infinite where packing could not save memory."""
         shapes = [side.exact.shape for side in self.sides]
         width = max(shape[3] for shape in shapes)
-        if width > MOST_WIDTH or shapes[0][:2] != shapes[1][:2]:
+        if width > MOST_HEAD_WIDTH or shapes[0][:2] != shapes[1][:2]:
             return torch.inf
         if self.recipe.key_bits == self.recipe.value_bits == "exact":
             return torch.inf
@@ -151,13 +150,28 @@ class Store:
         if query is not None and self.sliding_window:
             query = query[:, :, :, -self.sliding_window :]
         if end := self._packing_due():
-            exact = self.sides[0].exact
-            with bookkeeping(exact.device):
-                valid = visible() if visible else exact.new_ones(len(exact), self.length, dtype=torch.bool)
-                self._pack(end, query, valid)
+            with bookkeeping(self.sides[0].exact.device):
+                self._pack(end, query, visible() if visible else self._presumed_valid())
         if query is not None and self.recipe.method == "fitted" and self.first_fit < torch.inf:
             fit_is_near = self.refit_due - self.length < SPACING * _FIT_QUERIES
             self.queries.record(query, self.length, _FIT_QUERIES if fit_is_near else _PIN_QUERIES)
+
+    def _presumed_valid(self) -> Tensor:
+        """Without a mask, every token. Where the mask is hidden, all but those that repeat a neighbour.
+
+        `generate()` gives a row's pads one token and one position, so they all get the same key and
+        value, which neighbours in a text do not.
+        """
+        valid = self.sides[0].exact.new_ones(len(self.sides[0].exact), self.length, dtype=torch.bool)
+        if self.blind:
+            start = max(side.start for side in self.sides)
+            repeats = valid[:, start + 1 :].clone()
+            for side in self.sides:
+                vectors = side.window(start, self.length)[:, 0].float()
+                repeats &= vectors.diff(dim=1).norm(dim=-1) <= 0.01 * vectors[:, 1:].norm(dim=-1)
+            valid[:, start:-1] &= ~repeats
+            valid[:, start + 1 :] &= ~repeats
+        return valid
 
     def _pack(self, end: int, query: Tensor | None, valid: Tensor) -> None:
         start, held = self.packed_end, [side.pages.layout if side.pages else None for side in self.sides]
@@ -171,9 +185,9 @@ class Store:
         # After a crop, the page that it cut is finished under its old basis.
         boundary = pages_for(start) * PAGE
         self.valid_packed = rank[:, end - start - 1].clone()
-        refit = boundary < end and self._refit_now(end, self.valid_packed, rank[:, -1])
+        stale = self._stale_rows(end, self.valid_packed, rank[:, -1]) if boundary < end else None
         pins = self._choose_pins(end, query, valid, is_first)
-        queries = self.queries.sample(query, valid, 4 * _FIT_QUERIES, spread=True) if refit else None
+        queries = None if stale is None else self.queries.sample(query, valid, 4 * _FIT_QUERIES, spread=True)
         span = Span(max(self.visible_from(self.length), self.oldest), self.length)
 
         def encode(side: Tokens, pages: Pages, stop: int) -> Pages:
@@ -184,9 +198,9 @@ class Store:
 
         def packed(side: Tokens, layout: Layout, queries: Sample | None) -> Tokens:
             pages = side.pages or paging.no_pages(layout, side.exact, self.reserve)
-            if refit:
+            if stale is not None:
                 pages = encode(side, pages, boundary) if start < boundary else pages
-                pages = open_segment(side, pages, span, typical, queries, self.recipe.seed)
+                pages = open_segment(side, pages, stale, span, typical, queries, self.recipe.seed)
             batch, heads, count = pins.positions.shape
             exact = side.exact.new_empty(batch, heads, count + self.recipe.window + PAGE, layout.width)
             exact[:, :, :count] = pinning.gather(side.exact, pins.sources)
@@ -209,16 +223,15 @@ class Store:
             scores = candidates.quietness(values)
         return candidates.choose(scores, self.pin_scores, is_first, self.recipe.pinned)
 
-    def _refit_now(self, end: int, packed: Tensor, seen: Tensor) -> bool:
-        """Whether to open a segment, given each row's valid tokens up to `end` and in all."""
+    def _stale_rows(self, end: int, packed: Tensor, seen: Tensor) -> Tensor | None:
+        """The rows to refit, if any, given each one's valid tokens up to `end` and in all."""
         assert self.fitted_on is not None
         if self.packed_end and (end <= self.refit_due or self.recipe.method != "fitted"):
-            return False
-        refit = not self.packed_end or bool((packed > REFIT_GROWTH * self.fitted_on).any())
-        if refit:
-            self.fitted_on = seen.clone()
+            return None
+        stale = (packed > REFIT_GROWTH * self.fitted_on) | (not self.packed_end)
+        self.fitted_on = seen.where(stale, self.fitted_on)
         self.refit_due = end + int((REFIT_GROWTH * self.fitted_on - packed).min())
-        return refit
+        return stale.nonzero()[:, 0] if stale.any() else None
 
     def evict(self) -> None:
         """Free what has left the sliding window."""
@@ -277,7 +290,13 @@ class Store:
 
     def select(self, rows: Tensor) -> None:
         """Keep, repeat or reorder rows of the batch."""
+        fewer = len(rows) < len(self.sides[0].exact)
         self.map_tensors(lambda x, axis: x if axis is None else x.index_select(axis, rows.to(x.device)))
+        if fewer:  # Finding unused bases syncs with the host, which beam search should not pay for.
+            with bookkeeping(rows.device):
+                self.sides = tuple(
+                    replace(x, pages=x.pages and paging.without_unused_bases(x.pages)) for x in self.sides
+                )
 
     def tensors(self) -> Iterator[Tensor]:
         for side in self.sides:

@@ -91,7 +91,7 @@ class PackedVectors:
 
 def _as_pages(layout: Layout, slabs: list[Tensor], count: int) -> Pages:
     unused = slabs[0].new_empty(1, 1, 1, 0)  # the rotation is applied outside the kernels
-    return Pages(layout, tuple(slabs), 0, count, (0,), unused, unused[..., None], unused)
+    return Pages(layout, tuple(slabs), 0, count, (0,), unused, unused[0, 0], unused, unused)
 
 
 def _like(result: Tensor, numpy: bool) -> Any:
@@ -139,7 +139,7 @@ class TurboQuant:
         rows, shape = self._rows(x, "vectors")
         layout, step = self.layout, max(_BLOCK // self.layout.padded // PAGE, 1)
         words = rows.new_zeros(pages_for(len(rows)), 1, 1, layout.rows, PAGE, dtype=torch.int16)
-        ones = torch.ones(1, 1, layout.padded, device=rows.device)
+        ones = rows.new_ones(1, 1, layout.padded, dtype=torch.float32)
         encoder = Encoder(ones, ones, None if self.projection is None else self.projection.to(rows.device))
         for page in range(0, len(words), step):
             block = words[page : page + step]
@@ -218,6 +218,7 @@ class _Growing:
         self.slabs: list[Tensor] = []
         self.count = 0
 
+    @torch.inference_mode(False)  # so that a later call, in any mode, can fill the page
     def extend(self, packed: PackedVectors) -> None:
         words = torch.cat([packed.pages.transpose(0, 1).flatten(1), packed.rest], 1)
         used = self.count % PAGE
@@ -226,7 +227,9 @@ class _Growing:
             self.slabs[-1][-1, 0, 0, :, used : used + filling.shape[1]] = filling
         if words.numel():
             words = torch.nn.functional.pad(words, (0, -words.shape[1] % PAGE)).unflatten(1, (-1, PAGE))
-            self.slabs.append(words.transpose(0, 1).contiguous()[:, None, None])
+            self.slabs.append(
+                words.transpose(0, 1).clone(memory_format=torch.contiguous_format)[:, None, None]
+            )
         self.count += len(packed)
 
 

@@ -86,7 +86,11 @@ class TurboQuantCache(Cache):
                 # A cache that grows has no fixed shape to compile.
                 return torch.compiler.disable(self._update)(key_states, value_states, layer_idx, False)
         elif layer_idx >= len(self.layers):
-            self.reset()  # This can only be the first forward pass, so the cache was empty before it.
+            # Every layer has taken this call's tokens by now.
+            if self.get_seq_length() <= key_states.shape[2]:
+                self.reset()
+            else:
+                self.crop(-key_states.shape[2])
             raise ValueError(
                 self.model.mismatch(
                     f"it has {len(self.layers)} cache layers, and the model uses layer {layer_idx}"

@@ -22,8 +22,6 @@ from turboquant_hf.store import Store, bookkeeping
 
 class PackedLayer(CacheLayerMixin):
     is_croppable = True
-    # Shapes and dtypes come from the first real tokens; keys and values may differ in both.
-    supports_early_init = False
 
     def __init__(
         self, recipe: Recipe, sliding_window: int | None, max_cache_len: int | None, latent_width: int | None
@@ -34,6 +32,7 @@ class PackedLayer(CacheLayerMixin):
         self.record_past = False
         self.home: torch.device | None = None  # where offloaded tensors return to
         self.offloads = False
+        self.arrival: torch.cuda.Event | None = None  # of a prefetch, which runs on another stream
         with bookkeeping(torch.device("cpu")):
             self.handle, self.counter = compiled.register(self), torch.tensor(0)
         PackedLayer.reset(self)
@@ -44,7 +43,7 @@ class PackedLayer(CacheLayerMixin):
         self.path = "exact"
         self.unsettled: object | None = None  # set from an append until the packing that follows it
         self.compiled_step: EagerStep | None = None
-        self.counter.zero_()
+        self._count()
 
     def __getstate__(self) -> dict[str, Any]:
         self.settle()
@@ -60,15 +59,18 @@ class PackedLayer(CacheLayerMixin):
         return bool(self.store.sides)
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        pass
+        """Nothing: shapes and dtypes come from the first real tokens."""
+
+    def _check_room(self, tokens: int) -> None:
+        if self.max_cache_len and self.store.length + tokens > self.max_cache_len:
+            raise ValueError(
+                f"{tokens} more tokens after {self.store.length} would pass "
+                f"max_cache_len={self.max_cache_len}; raise it, or leave it out for a cache that grows"
+            )
 
     def append(self, keys: Tensor, values: Tensor) -> EagerStep:
         store = self.store
-        if self.max_cache_len and store.length + keys.shape[2] > self.max_cache_len:
-            raise ValueError(
-                f"{keys.shape[2]} more tokens after {store.length} would pass "
-                f"max_cache_len={self.max_cache_len}; raise it, or leave it out for a cache that grows"
-            )
+        self._check_room(keys.shape[2])
         self.settle()
         if keys.device != self.home or self.offloads:
             self.home = keys.device
@@ -113,6 +115,9 @@ class PackedLayer(CacheLayerMixin):
 
     def settle(self, query: Tensor | None = None, visible: Callable[[], Tensor] | None = None) -> None:
         """Finish the last append: pack, evict and offload. Whatever needs a settled layer calls this."""
+        if self.arrival:
+            self.arrival.wait()
+            self.arrival = None
         if self.unsettled is None:
             return
         self.unsettled, before = None, self.store.sides
@@ -134,12 +139,16 @@ class PackedLayer(CacheLayerMixin):
     def prefetch(self) -> None:
         if self.store.sides and (home := self.home) and self.store.sides[KEYS].exact.device != home:
             self.store.map_tensors(lambda x, _: x.to(home, non_blocking=home.type == "cuda"))
+            self.arrival = torch.cuda.current_stream(home).record_event() if home.type == "cuda" else None
 
     def get_seq_length(self) -> Any:
         return self.counter if self.max_cache_len and torch.compiler.is_compiling() else self.store.length
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         if self.max_cache_len:
+            # Masks are made before any layer runs, so recurrent layers have not moved on yet.
+            if not torch.compiler.is_compiling():
+                self._check_room(query_length)
             return self.max_cache_len, 0
         offset = self.store.visible_from(self.store.length)
         return self.store.length - offset + query_length, offset
@@ -207,6 +216,7 @@ class PackedHybridLayer(PackedLayer, LinearAttentionAndFullAttentionLayer):
         LinearAttentionLayer.__init__(self, number_of_states=states)
         PackedLayer.__init__(self, *args)
 
+    supports_early_init = False
     lazy_initialization = LinearAttentionLayer.lazy_initialization
     activate_past_recording = LinearAttentionLayer.activate_past_recording
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -44,7 +45,8 @@ class ModelFacts:
             alias: self.fields[name] for alias, name in text.attribute_map.items() if name in self.fields
         }
         # A hub model has a name that means the same everywhere; a folder's name does not.
-        self.hub_name = config.name_or_path if getattr(config, "_commit_hash", None) else None
+        folder = Path(config.name_or_path)
+        self.hub_name = None if folder.exists() else folder.name.lower()
 
     @property
     def shows_queries(self) -> bool:

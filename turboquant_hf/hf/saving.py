@@ -42,7 +42,12 @@ def _describe_store(store: Store, tensors: dict[str, Tensor]) -> dict[str, Any]:
         held = {"exact": side.exact[:, :, : side.slot(store.length)], "pins": side.pins}
         if pages := side.pages:
             facts[name] |= {"layout": asdict(pages.layout), "first": pages.first, "starts": pages.starts}
-            held |= {"means": pages.means, "bases": pages.bases, "importance": pages.importance}
+            held |= {
+                "means": pages.means,
+                "choices": pages.choices,
+                "bases": pages.bases,
+                "importance": pages.importance,
+            }
             held["words"] = pages.words(Split(pages.first, pages.count, 0))
         tensors |= {f"{name}.{part}": tensor for part, tensor in held.items()}
     return facts
@@ -125,18 +130,22 @@ class SavedCache:
         if store.reserve:
             words = torch.cat([words, words.new_zeros(pages_for(store.reserve) - count, *words.shape[1:])])
         fitted = layout.method == "fitted"
-        shared = ((1, batch), (1, heads), len(starts) if fitted else 1)
         means = self._tensor(
             f"{prefix}.means", torch.bfloat16, batch, heads, count if fitted else len(starts), layout.padded
         )
-        bases = self._tensor(f"{prefix}.bases", torch.bfloat16, *shared, layout.columns, layout.padded)
-        importance = self._tensor(f"{prefix}.importance", torch.float32, *shared, layout.padded)
+        bases = self._tensor(
+            f"{prefix}.bases", torch.bfloat16, None, (1, heads), layout.columns, layout.padded
+        )
+        importance = self._tensor(f"{prefix}.importance", torch.float32, *bases.shape[:2], layout.padded)
+        choices = self._tensor(f"{prefix}.choices", torch.int32, batch, len(starts))
+        if choices.min() < 0 or choices.max() >= len(bases):
+            raise ValueError(f"{prefix} chooses a basis that it lacks")
         if not fitted and torch.equal(
             bases, (plain := shared_basis(layout, store.recipe.seed, self.device))[0]
         ):
             bases, importance = plain
         slabs = tuple(page.clone() for page in words.split(1)) if store.sliding_window else (words,)
-        return Pages(layout, slabs, first, end, starts, means, bases, importance)
+        return Pages(layout, slabs, first, end, starts, means, choices, bases, importance)
 
     def _restore_store(self, prefix: str, facts: dict[str, Any], store: Store) -> None:
         for name in _NUMBERS:

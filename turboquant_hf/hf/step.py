@@ -38,8 +38,12 @@ def _unmasked(mask: Tensor) -> Tensor:
 
 def _attended(weights: Tensor) -> Tensor:
     """The same from eager attention's weights. A query that is itself padding weighs every token alike."""
-    last = weights[:, :, -1]
-    return (last > 0).any(1) & (last != last[..., :1]).flatten(1).any(1, keepdim=True)
+    last = weights[:, :, -16:]
+    seen = ((last > 0) & (last != last[..., :1]).any(-1, keepdim=True)).flatten(1, 2).any(1)
+    if weights.dtype != torch.float16:
+        return seen
+    # In fp16 a real token's weight can round to zero, so only the ends of a row count as padding.
+    return (seen.cumsum(1) > 0) & (seen.flip(1).cumsum(1) > 0).flip(1)
 
 
 class EagerStep:

@@ -1,0 +1,44 @@
+# Measured: tuned for HuggingFaceTB/SmolLM2-135M-Instruct by `turboquant-hf tune`.
+# Tuned on 3 windows of 2048 tokens, and checked on as many others.
+# 4.11x smaller than bf16 at 32768 tokens; `default` is 4.06x.
+# Held-out KL: 0.00067, against 0.00130 for `default`.
+match:
+  model_type: llama
+  hidden_size: 576
+  num_hidden_layers: 30
+  num_attention_heads: 9
+  intermediate_size: 1536
+  vocab_size: 49152
+extends: default
+key_signs: none
+layers:
+  0: {key_bits: [3, 2, 2, 1], value_bits: 4}
+  1: {key_bits: 4, value_bits: 4}
+  2: {key_bits: [5, 4], value_bits: 3}
+  3: {key_bits: [5, 4], value_bits: 3}
+  4: {key_bits: 4, value_bits: 3}
+  5: {key_bits: [5, 3, 3, 3], value_bits: 3}
+  6: {key_bits: [5, 3, 3, 3], value_bits: 3}
+  7: {key_bits: [5, 4], value_bits: 4}
+  8: {key_bits: [5, 4], value_bits: 3}
+  9: {key_bits: 4, value_bits: 3}
+  10: {key_bits: 4, value_bits: 2}
+  11: {key_bits: [4, 3, 3, 2], value_bits: 2}
+  12: {key_bits: [3, 2, 2, 1], value_bits: 2}
+  13: {key_bits: [3, 2, 2, 1], value_bits: 2}
+  14: {key_bits: [5, 4], value_bits: 4}
+  15: {key_bits: 4, value_bits: 3}
+  16: {key_bits: [4, 3, 3, 2], value_bits: 3}
+  17: {key_bits: 6, value_bits: 4}
+  18: {key_bits: 6, value_bits: 4}
+  19: {key_bits: [5, 3, 3, 3], value_bits: 3}
+  20: {key_bits: 6, value_bits: 5}
+  21: {key_bits: [5, 3, 3, 3], value_bits: 4}
+  22: {key_bits: [5, 3, 3, 3], value_bits: 3}
+  23: {key_bits: [5, 4], value_bits: 4}
+  24: {key_bits: [5, 4], value_bits: 4}
+  25: {key_bits: [4, 2, 2, 2], value_bits: 2}
+  26: {key_bits: [4, 3, 3, 2], value_bits: 3}
+  27: {key_bits: [3, 2, 2, 1], value_bits: 2}
+  28: {key_bits: 4, value_bits: 3}
+  29: {key_bits: [4, 2, 2, 2], value_bits: 2}
