@@ -26,9 +26,7 @@ _COLUMNS = {
 }
 
 
-def _work(
-    args: Namespace, suites: list[str], device: torch.device
-) -> list[tuple[str, str, Callable[[], list[Row]]]]:
+def _work(args: Namespace, suites: list[str], device: torch.device) -> list[tuple[str, str, Callable[[], list[Row]]]]:
     def timed(entries: Callable[[], list[timing.Entry]], rounds: int, memory: bool) -> list[Row]:
         return timing.compare(entries(), device, rounds, memory)
 
@@ -39,18 +37,14 @@ def _work(
             continue
         module, rounds = (bench_ops, 7) if suite in _OPERATIONS else (bench_models, 3)
         for case, entries in module.cases(suite, device, args.quick):
-            work.append(
-                (suite, case, partial(timed, entries, rounds, suite == "decode" and case.startswith("4096")))
-            )
+            work.append((suite, case, partial(timed, entries, rounds, suite == "decode" and case.startswith("4096"))))
     return [unit for unit in work if args.only in unit[1]]
 
 
 @torch.no_grad()
 def main(args: Namespace) -> None:
     device = torch.device(args.device)
-    suites = list(
-        dict.fromkeys(args.suite or [*_OPERATIONS, *_MODELS, *_PROCESSES[: 0 if args.quick else 2]])
-    )
+    suites = list(dict.fromkeys(args.suite or [*_OPERATIONS, *_MODELS, *_PROCESSES[: 0 if args.quick else 2]]))
     if not (work := _work(args, suites, device)):
         raise ValueError(f"no case's name contains {args.only!r}: leave out --only to see them all")
     name = (
@@ -58,9 +52,7 @@ def main(args: Namespace) -> None:
         if device.type == "cuda"
         else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     )
-    run = Run(
-        args.output, {"command": "bench", "device": name, "cases": [unit[:2] for unit in work]}, args.device
-    )
+    run = Run(args.output, {"command": "bench", "device": name, "cases": [unit[:2] for unit in work]}, args.device)
     if any((args.output / "predictions").iterdir()):
         print(f"Timings already in {args.output} are kept. For new ones, choose another --output.")
     if failed := [row for row in check_kernels(device) if not row["passed"]]:

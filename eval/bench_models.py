@@ -70,9 +70,7 @@ def _decode(
         padding = torch.arange(batch, device=device)[:, None] * context // (2 * batch)
         settings["attention_mask"] = (torch.arange(context + 1, device=device) >= padding).long()
     rows = batch * settings.get("num_beams", 1)
-    past = torch.randn(
-        rows, config.num_key_value_heads, context, config.head_dim, device=device, dtype=model.dtype
-    )
+    past = torch.randn(rows, config.num_key_value_heads, context, config.head_dim, device=device, dtype=model.dtype)
 
     def entry(name: str, role: str, make: Callable[[], Any], **own: Any) -> Entry:
         def fill() -> Any:
@@ -93,16 +91,12 @@ def _decode(
     room = context + new + 8
     entries = [entry("DynamicCache", "baseline", inputs.contender("exact", config).make)]
     if variant != "speculation":  # which generate() does not allow with a StaticCache
-        entries.append(
-            entry("StaticCache", "baseline", partial(StaticCache, config, room), disable_compile=True)
-        )
+        entries.append(entry("StaticCache", "baseline", partial(StaticCache, config, room), disable_compile=True))
     entries += [entry(name, "ours", partial(TurboQuantCache, config, name)) for name in recipes]
     if device.type == "cuda" and not variant:
         entries.append(entry("StaticCache, compiled", "baseline", partial(StaticCache, config, room)))
         entries.append(
-            entry(
-                "default, compiled", "ours", partial(TurboQuantCache, config, "default", max_cache_len=room)
-            )
+            entry("default, compiled", "ours", partial(TurboQuantCache, config, "default", max_cache_len=room))
         )
     for name in ("fp8", "quanto-4", "hqq-4") if len(recipes) > 1 else ():
         with suppress(ValueError):  # not installed
@@ -118,10 +112,7 @@ def _prefill(device: torch.device, context: int, chunk: int | None) -> list[Entr
         past = inputs.contender(name, model.config).make()
         return partial(_generate, model, tokens, past, 1, prefill_chunk_size=chunk)
 
-    return [
-        Entry("DynamicCache", partial(prepare, "exact"), "baseline"),
-        Entry("default", partial(prepare, "default")),
-    ]
+    return [Entry("DynamicCache", partial(prepare, "exact"), "baseline"), Entry("default", partial(prepare, "default"))]
 
 
 def cases(suite: str, device: torch.device, quick: bool) -> Iterator[Case]:
@@ -152,11 +143,7 @@ def _peaks(name: str, device: torch.device, context: int) -> Row:
     """Peak memory above the loaded model's: the process's on a CPU, and the allocator's on a GPU."""
     model, process, done = _model("cache-heavy", device), psutil.Process(), threading.Event()
     tokens = torch.randint(model.config.vocab_size, (1, context + 1), device=device)
-    used = (
-        partial(torch.cuda.memory_allocated, device)
-        if device.type == "cuda"
-        else lambda: process.memory_info().rss
-    )
+    used = partial(torch.cuda.memory_allocated, device) if device.type == "cuda" else lambda: process.memory_info().rss
     peaks, start = [0], used()
 
     def watch() -> None:

@@ -40,11 +40,7 @@ class Shape:
 
     def cache(self, recipe: str) -> TurboQuantCache:
         heads = self.heads * self.group
-        sizes = {
-            "num_attention_heads": heads,
-            "num_key_value_heads": self.heads,
-            "hidden_size": heads * self.width,
-        }
+        sizes = {"num_attention_heads": heads, "num_key_value_heads": self.heads, "hidden_size": heads * self.width}
         return TurboQuantCache(LlamaConfig(num_hidden_layers=1, head_dim=self.width, **sizes), recipe)
 
     def mask(self, device: torch.device) -> Tensor | None:
@@ -56,9 +52,7 @@ class Shape:
         return mask.tril(self.tokens - self.queries)
 
 
-def _in_turn(
-    name: str, role: str, call: Callable[..., object], make: Callable[[], Any], nbytes: int
-) -> Entry:
+def _in_turn(name: str, role: str, call: Callable[..., object], make: Callable[[], Any], nbytes: int) -> Entry:
     copies = [make() for _ in range(min(-(-_WORKING_SET // nbytes), _MOST_COPIES))]
     return Entry(name, lambda: lambda: [call(*operands) for operands in copies], role, len(copies), nbytes)
 
@@ -70,11 +64,7 @@ def _packed(
     cache.update(keys[:, :, :past], values[:, :, :past], 0)
     nbytes = int(cache.nbytes * share)
     return _in_turn(
-        recipe,
-        "ours",
-        call,
-        lambda: copy.deepcopy(cache).update(keys[:, :, past:], values[:, :, past:], 0),
-        nbytes,
+        recipe, "ours", call, lambda: copy.deepcopy(cache).update(keys[:, :, past:], values[:, :, past:], 0), nbytes
     )
 
 
@@ -84,12 +74,8 @@ def _attention(shape: Shape, recipes: list[str], device: torch.device) -> list[E
     folded = query.view(shape.batch, shape.heads, -1, shape.width)
     folded_mask = mask if mask is None or shape.queries == 1 else mask.repeat(1, 1, shape.group, 1)
     grouped = partial(sdpa, query, attn_mask=mask, enable_gqa=True)
-    forms: dict[str, Callable[..., object]] = {
-        "SDPA, group folded": partial(sdpa, folded, attn_mask=folded_mask)
-    }
-    if shape.group > 1 and (
-        mask is None or device.type == "cpu"
-    ):  # a GPU would copy K and V for each query head
+    forms: dict[str, Callable[..., object]] = {"SDPA, group folded": partial(sdpa, folded, attn_mask=folded_mask)}
+    if shape.group > 1 and (mask is None or device.type == "cpu"):  # a GPU would copy K and V for each query head
         forms["SDPA, enable_gqa"] = grouped
     dense = [
         _in_turn(name, "baseline", form, lambda: (keys.clone(), values.clone()), 2 * keys.nbytes)
@@ -99,24 +85,16 @@ def _attention(shape: Shape, recipes: list[str], device: torch.device) -> list[E
 
 
 def _logits(shape: Shape, recipes: list[str], device: torch.device) -> list[Entry]:
-    keys, query = (
-        shape.vectors(shape.heads, shape.tokens, device),
-        shape.vectors(shape.heads, shape.group, device),
-    )
+    keys, query = (shape.vectors(shape.heads, shape.tokens, device), shape.vectors(shape.heads, shape.group, device))
 
     def dense(dtype: torch.dtype, role: str) -> Entry:
         name, typed = f"{str(dtype).removeprefix('torch.')} keys", query.to(dtype)
         return _in_turn(
-            name,
-            role,
-            lambda k: typed @ k.mT,
-            lambda: (keys.to(dtype, copy=True),),
-            keys.numel() * dtype.itemsize,
+            name, role, lambda k: typed @ k.mT, lambda: (keys.to(dtype, copy=True),), keys.numel() * dtype.itemsize
         )
 
     packed = [
-        _packed(shape, recipe, keys, keys, lambda k, _: query @ k.transpose(2, 3), share=0.5)
-        for recipe in recipes
+        _packed(shape, recipe, keys, keys, lambda k, _: query @ k.transpose(2, 3), share=0.5) for recipe in recipes
     ]
     return [dense(torch.float32, "baseline"), dense(torch.bfloat16, "peer"), *packed]
 

@@ -34,37 +34,19 @@ def main(args: Namespace) -> None:
     config, tokenizer = inputs.open_model(args.model, args.tokens or 1)
     limit = getattr(config.get_text_config(decoder=True), "max_position_embeddings", 4096)
     contenders = inputs.contenders([args.recipe], config)
-    sample = haystacks.make_sample(
-        tokenizer, "single", (args.tokens or min(4096, limit)) - _NEW_TOKENS, 0.4, "demo"
-    )
+    sample = haystacks.make_sample(tokenizer, "single", (args.tokens or min(4096, limit)) - _NEW_TOKENS, 0.4, "demo")
     model = inputs.load_model(args.model, config, args.dtype, args.device)
     tokens = torch.tensor([sample.tokens], device=model.device)
     print(f"{args.model} reads {tokens.shape[1]:,} tokens that hide the number {sample.answers[0]}.\n")
     rows = []
     for entry in contenders:
         cache, watch = entry.make(), _Stopwatch()
-        settings = {
-            "min_new_tokens": _NEW_TOKENS,
-            "max_new_tokens": _NEW_TOKENS,
-            "do_sample": False,
-            "streamer": watch,
-        }
-        out = model.generate(
-            tokens, attention_mask=torch.ones_like(tokens), past_key_values=cache, **settings
-        )
+        settings = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS, "do_sample": False, "streamer": watch}
+        out = model.generate(tokens, attention_mask=torch.ones_like(tokens), past_key_values=cache, **settings)
         sentence = tokenizer.decode(out[0, tokens.shape[1] :], skip_special_tokens=True).split(".")[0]
         rows.append(
-            (
-                type(cache).__name__,
-                " ".join(sentence.split()),
-                inputs.cache_bytes(cache),
-                watch.tokens_per_second,
-            )
+            (type(cache).__name__, " ".join(sentence.split()), inputs.cache_bytes(cache), watch.tokens_per_second)
         )
-    print(
-        tabulate(
-            rows, ("cache", "answer", "bytes", "tokens/s"), floatfmt=".1f", intfmt=",", disable_numparse=[1]
-        )
-    )
+    print(tabulate(rows, ("cache", "answer", "bytes", "tokens/s"), floatfmt=".1f", intfmt=",", disable_numparse=[1]))
     smaller, faster = rows[0][2] / rows[-1][2], rows[-1][3] / rows[0][3]
     print(f"\n{smaller:.1f}x smaller and {faster:.1f}x the decoding speed, on {model.device}.")

@@ -90,9 +90,7 @@ def score_window(
     """
     window = window[None].to(model.device)
     prompt = Prompt(model, window[:, :prefill])
-    streams = [
-        stepped_logits(model, window[:, prefill:-1], prompt.fill(cache), step) for cache in caches.values()
-    ]
+    streams = [stepped_logits(model, window[:, prefill:-1], prompt.fill(cache), step) for cache in caches.values()]
     del prompt
     scores: dict[str, dict[str, list[float]]] = {name: {"nll": [], "kl": [], "agrees": []} for name in caches}
     for targets, *logits in zip(window[0, prefill + 1 :].split(step), *streams, strict=True):

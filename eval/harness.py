@@ -24,17 +24,13 @@ class TurboQuantLM(HFLM):
             raise ValueError("the turboquant model class takes decoder-only models")
         self.contender, self.step = contender(str(cache), self.model.config), int(step)
 
-    def _model_call(
-        self, inps: Tensor, attn_mask: Tensor | None = None, labels: Tensor | None = None
-    ) -> Tensor:
+    def _model_call(self, inps: Tensor, attn_mask: Tensor | None = None, labels: Tensor | None = None) -> Tensor:
         # The harness would score in one forward pass, which never reads a cache.
         mixed = self.mixed_precision_dtype
         with torch.autocast(self.device.type, dtype=mixed, enabled=mixed is not None):
             return torch.cat(list(stepped_logits(self.model, inps, self.contender.make(), self.step)), 1)
 
-    def _model_generate(
-        self, context: Tensor, max_length: int, stop: list[str], **generation_kwargs: Any
-    ) -> Tensor:
+    def _model_generate(self, context: Tensor, max_length: int, stop: list[str], **generation_kwargs: Any) -> Tensor:
         return super()._model_generate(
             context, max_length, stop, past_key_values=self.contender.make(), **generation_kwargs
         )

@@ -6,41 +6,10 @@ from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-_ADJECTIVES = [
-    "amber",
-    "quiet",
-    "narrow",
-    "golden",
-    "distant",
-    "wooden",
-    "silver",
-    "gentle",
-    "ancient",
-    "hollow",
-]
-_THINGS = [
-    "harbor",
-    "falcon",
-    "lantern",
-    "orchard",
-    "bridge",
-    "meadow",
-    "violin",
-    "castle",
-    "garden",
-    "river",
-]
+_ADJECTIVES = ["amber", "quiet", "narrow", "golden", "distant", "wooden", "silver", "gentle", "ancient", "hollow"]
+_THINGS = ["harbor", "falcon", "lantern", "orchard", "bridge", "meadow", "violin", "castle", "garden", "river"]
 _PEOPLE = ["baker", "sailor", "teacher", "farmer", "painter", "doctor", "tailor", "miller"]
-_DOINGS = [
-    "walked to",
-    "cleaned",
-    "talked about",
-    "looked for",
-    "painted",
-    "returned to",
-    "repaired",
-    "visited",
-]
+_DOINGS = ["walked to", "cleaned", "talked about", "looked for", "painted", "returned to", "repaired", "visited"]
 _PLACES = ["market", "kitchen", "old mill", "school", "barn", "town hall", "station", "library"]
 _TIMES = ["in the morning", "after lunch", "before dark", "on Sunday", "in the rain", "last winter"]
 
@@ -60,24 +29,16 @@ class Sample(NamedTuple):
 
 
 def _numbers_puzzle(rng: random.Random, keys: int, values: int, asked: int) -> Puzzle:
-    names = [
-        f"{a} {b}" for a, b in zip(rng.sample(_ADJECTIVES, keys), rng.sample(_THINGS, keys), strict=True)
-    ]
+    names = [f"{a} {b}" for a, b in zip(rng.sample(_ADJECTIVES, keys), rng.sample(_THINGS, keys), strict=True)]
     pairs = [(name, str(rng.randrange(100_000, 1_000_000))) for name in names for _ in range(values)]
     facts = [f"The secret number of the {name} is {number}." for name, number in pairs]
     subject, answers = " and the ".join(names[:asked]), [number for _, number in pairs[: asked * values]]
     if len(answers) == 1:
         return Puzzle(
-            facts,
-            f"What is the secret number of the {subject}?",
-            f"The secret number of the {subject} is",
-            answers,
+            facts, f"What is the secret number of the {subject}?", f"The secret number of the {subject} is", answers
         )
     return Puzzle(
-        facts,
-        f"What are all the secret numbers of the {subject}?",
-        f"The secret numbers of the {subject} are",
-        answers,
+        facts, f"What are all the secret numbers of the {subject}?", f"The secret numbers of the {subject} are", answers
     )
 
 
@@ -85,15 +46,10 @@ def _variables_puzzle(rng: random.Random) -> Puzzle:
     names = ["".join(rng.choices(string.ascii_uppercase, k=5)) for _ in range(4)]
     value = str(rng.randrange(10_000, 100_000))
     facts = [
-        f"VAR {name} = {source}."
-        for name, source in zip(names, [value, *(f"VAR {n}" for n in names)], strict=False)
+        f"VAR {name} = {source}." for name, source in zip(names, [value, *(f"VAR {n}" for n in names)], strict=False)
     ]
     return Puzzle(
-        facts,
-        f"Which variables have the value {value}?",
-        f"The four variables with the value {value} are",
-        names,
-        True,
+        facts, f"Which variables have the value {value}?", f"The four variables with the value {value} are", names, True
     )
 
 
@@ -111,9 +67,7 @@ def _render(tokenizer: Any, sentences: list[str], puzzle: Puzzle) -> tuple[list[
     request = f"Read this text and remember its facts.\n\n{' '.join(sentences)}\n\n{puzzle.question}"
     if is_chat := bool(tokenizer.chat_template):
         messages = [{"role": "user", "content": request}]
-        text = (
-            tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True) + puzzle.lead
-        )
+        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True) + puzzle.lead
     else:
         text = f"{request}\n{puzzle.lead}"
     encoded = tokenizer(text, add_special_tokens=not is_chat, verbose=False)
@@ -132,9 +86,7 @@ def make_sample(tokenizer: Any, task: str, tokens: int, depth: float, seed: str)
     def build(count: int) -> tuple[list[int], int]:
         placed = [(i + 0.5, sentence) for i, sentence in enumerate(filler[:count])]
         placed += [(at * count, fact) for at, fact in zip(depths, puzzle.facts, strict=True)]
-        return _render(
-            tokenizer, [sentence for _, sentence in sorted(placed, key=lambda pair: pair[0])], puzzle
-        )
+        return _render(tokenizer, [sentence for _, sentence in sorted(placed, key=lambda pair: pair[0])], puzzle)
 
     count = bisect_right(range(len(filler) + 1), tokens, key=lambda count: len(build(count)[0])) - 1
     if count < 0:

@@ -9,14 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    DynamicCache,
-    QuantizedCache,
-    cache_utils,
-)
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache, QuantizedCache, cache_utils
 
 from turboquant_hf import Recipe, TurboQuantCache
 from turboquant_hf.hf.report import storage_bytes
@@ -55,9 +48,7 @@ class _MatrixHQQLayer(cache_utils.HQQQuantizedLayer):
 def _baseline(config: Any, settings: dict[str, Any]) -> Any:
     cache = QuantizedCache(config=config, **settings)
     if settings["backend"] == "hqq":
-        cache.layers = [
-            _MatrixHQQLayer(layer.nbits, layer.axis_key, layer.axis_value) for layer in cache.layers
-        ]
+        cache.layers = [_MatrixHQQLayer(layer.nbits, layer.axis_key, layer.axis_value) for layer in cache.layers]
     return cache
 
 
@@ -72,9 +63,7 @@ def contender(name: str, config: Any, aligned: bool = False) -> Contender:
     if name.lower() in BASELINES:
         package, settings = BASELINES[name.lower()]
         if package and not (find_spec(package.split(".")[0]) and find_spec(package)):
-            raise ValueError(
-                f"baseline {name} needs {package}: install this package with its [baselines] extra"
-            )
+            raise ValueError(f"baseline {name} needs {package}: install this package with its [baselines] extra")
         if package is None and not hasattr(cache_utils, "Fp8QuantizedLayer"):
             raise ValueError("this version of transformers has no fp8 cache: upgrade transformers")
         if aligned and settings["backend"] == "quanto":
@@ -123,20 +112,16 @@ def open_model(name: str, tokens: int) -> tuple[Any, Any]:
         config, tokenizer = AutoConfig.from_pretrained(name), AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
         cause = str(error).splitlines()[0]
-        raise ValueError(
-            f"cannot open model {name!r} ({cause}): give a hub name or a model's folder"
-        ) from None
+        raise ValueError(f"cannot open model {name!r} ({cause}): give a hub name or a model's folder") from None
     limit = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
     if limit and tokens > limit:
-        raise ValueError(
-            f"a context of {tokens} tokens is beyond this model's {limit}: choose {limit} or fewer"
-        )
+        raise ValueError(f"a context of {tokens} tokens is beyond this model's {limit}: choose {limit} or fewer")
     return config, tokenizer
 
 
-def load_model(name: str, config: Any, dtype: str, device: "str | torch.device") -> Any:
-    """The model, sharing `config` so that caches made from it see its attention implementation."""
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
+def load_model(name: str, config: Any, dtype: str, device: "str | torch.device", attention: str | None = None) -> Any:
+    """The model. `config` is told its attention implementation, for the caches that are made from it."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation=attention).to(device).eval()
     config._attn_implementation = model.config._attn_implementation
     return model
 
@@ -149,23 +134,17 @@ def _dataset_text(source: str, column: str, **arguments: Any) -> str:
         rows = datasets.load_dataset(**arguments)
     except Exception as error:  # the hub, Arrow and fsspec share no narrower base
         cause = str(error.__cause__ or error).strip().splitlines()[0]
-        raise ValueError(
-            f"cannot read {source} ({cause}): check it, or pass a local text with --text FILE"
-        ) from None
+        raise ValueError(f"cannot read {source} ({cause}): check it, or pass a local text with --text FILE") from None
     names = {name.lower(): name for name in rows.column_names} | {name: name for name in rows.column_names}
     if (name := names.get(column) or names.get(column.lower())) is None:
-        raise ValueError(
-            f"{source} has no column {column!r}: pass --column with one of {', '.join(rows.column_names)}"
-        )
+        raise ValueError(f"{source} has no column {column!r}: pass --column with one of {', '.join(rows.column_names)}")
     texts = [text for text in rows[name] if text is not None]
     if not all(isinstance(text, str) for text in texts):
         raise ValueError(f"column {name!r} of {source} is not text: pass another with --column")
     return "\n\n".join(texts)
 
 
-def read_text(
-    file: "str | os.PathLike[str] | None", dataset: str, split: str = "test", column: str = "text"
-) -> str:
+def read_text(file: "str | os.PathLike[str] | None", dataset: str, split: str = "test", column: str = "text") -> str:
     """A local text, JSON Lines or Parquet file, or else a hub data set given as NAME or NAME:SUBSET."""
     if file is None:
         name, _, subset = dataset.partition(":")

@@ -84,8 +84,7 @@ def main(args: Namespace) -> None:
     for task, entry in product(tasks, contenders):
         own = [trial for trial in trials if trial["task"] == task]
         cells = [
-            [[t for t in own if (t["length"], t["depth"]) == (length, depth)] for length in lengths]
-            for depth in depths
+            [[t for t in own if (t["length"], t["depth"]) == (length, depth)] for length in lengths] for depth in depths
         ]
         row = {
             "task": task,

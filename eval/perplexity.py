@@ -51,41 +51,32 @@ def _summary(name: str, windows: list[Row], exact_bytes: int, exact_bits: int, f
 def main(args: Namespace) -> None:
     prefill = max(args.context - 256, args.context // 2) if args.prefill is None else args.prefill
     if not 1 <= prefill <= args.context - 2:
-        raise ValueError(
-            f"--prefill must leave a token to score: give 1 to {args.context - 2}, or a longer --context"
-        )
+        raise ValueError(f"--prefill must leave a token to score: give 1 to {args.context - 2}, or a longer --context")
     text = inputs.read_text(args.text, args.dataset, args.split, args.column)
     config, tokenizer = inputs.open_model(args.model, args.context)
     contenders = inputs.contenders(args.cache, config, aligned=prefill % 64 == 128 % args.step == 0)
     windows = inputs.token_windows(tokenizer, text, args.context, args.windows)
-    settings = {name: getattr(args, name) for name in ("model", "context", "windows", "step", "dtype")}
+    settings = {name: getattr(args, name) for name in ("model", "context", "windows", "step", "dtype", "attention")}
     settings |= {"prefill": prefill, "tokens_sha256": hashlib.sha256(windows.numpy().tobytes()).hexdigest()}
     run = Run(
         args.output,
         {"command": "perplexity", **settings, "caches": {c.name: c.settings for c in contenders}},
         args.device,
     )
-    model = cache(lambda: inputs.load_model(args.model, config, args.dtype, run.device))
+    model = cache(lambda: inputs.load_model(args.model, config, args.dtype, run.device, args.attention))
 
     def work(index: int) -> dict[str, Any]:
         loaded, caches = model(), {entry.name: entry.make() for entry in contenders}
         scores = score_window(loaded, windows[index], caches, prefill, args.step)
         sizes = {
-            name: {"bytes": inputs.cache_bytes(c), "packed_share": inputs.packed_share(c)}
-            for name, c in caches.items()
+            name: {"bytes": inputs.cache_bytes(c), "packed_share": inputs.packed_share(c)} for name, c in caches.items()
         }
-        return {
-            "bits": 8 * loaded.dtype.itemsize,
-            "caches": {name: scores[name] | sizes[name] for name in caches},
-        }
+        return {"bits": 8 * loaded.dtype.itemsize, "caches": {name: scores[name] | sizes[name] for name in caches}}
 
     if not (done := run.complete(args.windows, work, "windows")):
         return
     exact = (done[0]["caches"]["exact"]["bytes"], done[0]["bits"], prefill + 1)
-    rows = [
-        _summary(entry.name, [window["caches"][entry.name] for window in done], *exact)
-        for entry in contenders
-    ]
+    rows = [_summary(entry.name, [window["caches"][entry.name] for window in done], *exact) for entry in contenders]
     protocol = (
         f"{args.windows} windows of {args.context} tokens in {args.dtype}: {prefill} of prefill, "
         f"then the rest teacher-forced through the cache, {args.step} at a time. "

@@ -18,9 +18,7 @@ def _saved(draw: Callable[[Figure, list[Row]], None]) -> Callable[[list[Row], Pa
     @wraps(draw)
     def plot(rows: list[Row], path: Path, title: str) -> None:
         # Names come from users, and a dollar sign in one is not mathematics.
-        with matplotlib.rc_context(
-            {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-        ):
+        with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
             figure = Figure((7.5, 4.5), layout="constrained")
             figure.suptitle(title)
             draw(figure, rows)
@@ -52,9 +50,7 @@ def kl_against_bytes(figure: Figure, rows: list[Row]) -> None:
             else (_OURS, "o")
         )
         axes.scatter(*point, color=style[0], marker=style[1], zorder=3)
-        axes.annotate(
-            Path(name).name, point, xytext=(6, -3), textcoords="offset points", color=style[0], fontsize=9
-        )
+        axes.annotate(Path(name).name, point, xytext=(6, -3), textcoords="offset points", color=style[0], fontsize=9)
     _log_axis(axes.yaxis)
     axes.margins(x=0.15)
     axes.grid(alpha=0.3)

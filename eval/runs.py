@@ -62,13 +62,10 @@ class Run:
                 earlier = json.loads(file.read_bytes()).get("settings", {})
                 if changed := [key for key in settings | earlier if settings.get(key) != earlier.get(key)]:
                     raise ValueError(
-                        f"{folder} holds a run with other settings ({', '.join(changed)}): "
-                        "choose another --output"
+                        f"{folder} holds a run with other settings ({', '.join(changed)}): choose another --output"
                     )
             elif any(folder.glob("results.*")):
-                raise ValueError(
-                    f"{folder} holds results that this command did not write: choose another --output"
-                )
+                raise ValueError(f"{folder} holds results that this command did not write: choose another --output")
             else:
                 folder.mkdir(parents=True, exist_ok=True)
                 write_json(file, {"settings": settings, "versions": versions()})

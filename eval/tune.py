@@ -34,14 +34,7 @@ _LADDERS: dict[str, list[Bits]] = {
 _PER_BIT = 3.6
 _PROBES: dict[str, Bits] = {"key_bits": [4, 3, 3, 2], "value_bits": 3}
 _EXACT = Recipe(key_bits="exact", value_bits="exact", key_signs="none")
-_MATCH = (
-    "model_type",
-    "hidden_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "intermediate_size",
-    "vocab_size",
-)
+_MATCH = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size")
 
 Part = tuple[int, str]  # a layer, and "key_bits" or "value_bits"
 Plan = dict[Part, int]  # a rung of its ladder for each
@@ -83,9 +76,7 @@ class Budget:
             if isinstance(layer, PackedLayer) and layer.store.packed_end
         }
         if not self.layers:
-            raise ValueError(
-                "no layer of this model is packed at this --context, so there is nothing to tune"
-            )
+            raise ValueError("no layer of this model is packed at this --context, so there is nothing to tune")
         self.dense = self.overhead = 0
         self.tokens: dict[int, int] = {}
         filled: dict[Any, tuple[int, int]] = {}
@@ -95,9 +86,7 @@ class Budget:
             filled[kind] = filled.get(kind) or self._fill(*kind)
             self.tokens[index] = shapes[0][1] * filled[kind][0]
             self.overhead += shapes[0][1] * filled[kind][1]
-            self.dense += (
-                2 * min(layer.sliding_window or RATIO_TOKENS, RATIO_TOKENS) * sum(s[1] * s[3] for s in shapes)
-            )
+            self.dense += 2 * min(layer.sliding_window or RATIO_TOKENS, RATIO_TOKENS) * sum(s[1] * s[3] for s in shapes)
 
     @staticmethod
     def _fill(sliding_window: int | None, latent_width: int | None, *widths: int) -> tuple[int, int]:
@@ -108,15 +97,11 @@ class Budget:
             set[Any](),
         )
         for _ in range(RATIO_TOKENS // 1024):
-            layer.append(
-                *(torch.randn(1, 1, 1024, width, generator=generator).bfloat16() for width in widths)
-            )
+            layer.append(*(torch.randn(1, 1, 1024, width, generator=generator).bfloat16() for width in widths))
             layer.settle()
         pages = [side.pages for side in layer.store.sides if side.pages]
         seen.add((pages[-1].bases.device, pages[-1].bases.data_ptr()))  # the values' rotation is shared
-        return pages[0].count * PAGE, storage_bytes(layer, seen) - sum(
-            slab.nbytes for p in pages for slab in p.slabs
-        )
+        return pages[0].count * PAGE, storage_bytes(layer, seen) - sum(slab.nbytes for p in pages for slab in p.slabs)
 
     def _page_bytes(self, index: int, recipe: Recipe) -> list[int]:
         layouts = replace(self.layers[index].store, recipe=recipe).first_layouts()
@@ -169,9 +154,7 @@ def _write(path: Path, recipe: Recipe, config: Any, notes: list[str]) -> None:
         yaml.safe_dump({"match": match, "extends": "default", "key_signs": "none"}, sort_keys=False).strip(),
         "layers:",
     ]
-    lines += [
-        f"  {i}: {yaml.safe_dump(own, default_flow_style=True).strip()}" for i, own in recipe.layers.items()
-    ]
+    lines += [f"  {i}: {yaml.safe_dump(own, default_flow_style=True).strip()}" for i, own in recipe.layers.items()]
     with path.open("x", encoding="utf-8") as file:
         file.write("\n".join(lines) + "\n")
 
@@ -219,6 +202,4 @@ def main(args: Namespace) -> None:
     _write(output, recipe, config.get_text_config(decoder=True), notes)
     print(*notes, f"written to {output}", sep="\n")
     if args.max_kl and np.mean(kl["tuned"]) > args.max_kl:
-        sys.exit(
-            f"the held-out KL is above {args.max_kl}: tune on more --windows, or ask for a lower --max-kl"
-        )
+        sys.exit(f"the held-out KL is above {args.max_kl}: tune on more --windows, or ask for a lower --max-kl")

@@ -70,13 +70,7 @@ def weighted_sum(backend: ModuleType, values: Tokens, span: Span, weights: Tenso
 
 
 def attend(
-    backend: ModuleType,
-    keys: Tokens,
-    values: Tokens,
-    span: Span,
-    query: Tensor,
-    mask: Tensor | None,
-    scale: float,
+    backend: ModuleType, keys: Tokens, values: Tokens, span: Span, query: Tensor, mask: Tensor | None, scale: float
 ) -> Tensor:
     """`reference.attend`, by way of the whole matrix of logits."""
     scores = logits(backend, keys, span, query) * scale

@@ -63,9 +63,7 @@ def _exact_record(tokens: Tokens, block: int, scoring: bool) -> tuple[int, ...]:
     )
 
 
-def attend(
-    keys: Tokens, values: Tokens, span: Span, query: Tensor, mask: Tensor | None, scale: float
-) -> Tensor:
+def attend(keys: Tokens, values: Tokens, span: Span, query: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     batch, query_heads, queries, _ = query.shape
     _, heads, _, width = values.exact.shape
     rows, threads = query_heads // heads * queries, torch.get_num_threads()
@@ -75,11 +73,7 @@ def attend(
         assert keys.pages and values.pages
         packed = [_packed_record(keys.pages, block, True), _packed_record(values.pages, block, False)]
         exact = [_exact_record(keys, block, True), _exact_record(values, block, False)]
-        return (
-            np.array(packed, cpu_attend.PACKED),
-            np.array(exact, cpu_attend.EXACT),
-            _splits(keys.pages, threads),
-        )
+        return (np.array(packed, cpu_attend.PACKED), np.array(exact, cpu_attend.EXACT), _splits(keys.pages, threads))
 
     masking = [0] * 6
     if mask is not None:
@@ -103,10 +97,7 @@ def _products(pages: Pages, operand: Tensor, scoring: bool) -> Tensor:
     blocks, tokens = -(-rows // block), pages.count * PAGE
     side, splits = pages.memo(
         (block, scoring, threads),
-        lambda: (
-            np.array([_packed_record(pages, block, scoring)], cpu_attend.PACKED),
-            _splits(pages, threads),
-        ),
+        lambda: (np.array([_packed_record(pages, block, scoring)], cpu_attend.PACKED), _splits(pages, threads)),
     )
     operand = torch.nn.functional.pad(operand.float(), (0, 0 if scoring else tokens - size, 0, -rows % block))
     operand = operand.reshape(batch * heads, parts, blocks, block, -1).transpose(1, 2).contiguous()
@@ -151,8 +142,6 @@ def quantize(layout: Layout, z: Tensor, encoder: Encoder, words: Tensor, offset:
         launch(projected, np.array(plan, dtype=np.int32), math.sqrt(math.pi / 2 / layout.padded))
 
 
-def encode(
-    layout: Layout, vectors: Tensor, means: Tensor, encoder: Encoder, words: Tensor, offset: int
-) -> None:
+def encode(layout: Layout, vectors: Tensor, means: Tensor, encoder: Encoder, words: Tensor, offset: int) -> None:
     # The transform is a plain matrix product, which BLAS does best.
     quantize(layout, reference.transform(vectors, means, encoder, offset), encoder, words, offset)

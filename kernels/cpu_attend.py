@@ -95,9 +95,7 @@ def _apply_mask(call: Record, head: int, row: int, position: int, scores: Array)
 
 
 @kernel
-def _run_pages(
-    side: Record, head: int, split: Array, operand: int, result: int, n: int, scoring: bool
-) -> None:
+def _run_pages(side: Record, head: int, split: Array, operand: int, result: int, n: int, scoring: bool) -> None:
     """Run a side's page routine over a split. Its tokens are in `result` if scoring, else in `operand`."""
     table, first, count = pointer(side.table, np.int64), split[0] - side.first, split[1]
     for i in range(count):
@@ -171,14 +169,7 @@ def _attend_split(
     stride = count * PAGE + 16
     scores = _scratch(block * stride).reshape(block, stride)
     for i in range(count):
-        run(
-            keys.dense_routine,
-            _mean(keys, head, segment, page + i),
-            0,
-            queries.ctypes.data,
-            shifts.ctypes.data,
-            1,
-        )
+        run(keys.dense_routine, _mean(keys, head, segment, page + i), 0, queries.ctypes.data, shifts.ctypes.data, 1)
         for r in range(block):
             scores[r, i * PAGE : (i + 1) * PAGE] = shifts[r]
     _run_pages(keys, head, split, coded.ctypes.data, scores.ctypes.data, stride, True)
@@ -210,14 +201,7 @@ def _attend_exact(call: Record, exact: Array, head: int, row: int, scale: float,
     count = keys.pin_count + call.length - keys.start
     queries = _load_queries(call, head, row, keys.width, keys.width, scale)
     scores, sums = np.empty((call.block, count), f32), np.empty((call.block, values.width), f32)
-    run(
-        keys.dense_routine,
-        keys.data + head * keys.head_stride,
-        0,
-        queries.ctypes.data,
-        scores.ctypes.data,
-        count,
-    )
+    run(keys.dense_routine, keys.data + head * keys.head_stride, 0, queries.ctypes.data, scores.ctypes.data, count)
     pins = pointer(keys.pins + 4 * head * keys.pin_count, np.int32)
     for r in range(min(call.block, call.rows - row)):
         for i in range(keys.pin_count):
@@ -288,9 +272,7 @@ def attend(calls: Array, packed: Array, exact: Array, splits: Array, scale: floa
 
 
 @kernel
-def _product_item(
-    sides: Array, head: int, split: Array, operand: Array, result: Array, scoring: bool
-) -> None:
+def _product_item(sides: Array, head: int, split: Array, operand: Array, result: Array, scoring: bool) -> None:
     side = sides[0]
     offset = 4 * PAGE * (split[0] - side.first)
     if scoring:

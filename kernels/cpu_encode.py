@@ -78,14 +78,7 @@ def _quantize_page(
 
 @njit(cache=True, nogil=True, parallel=True)
 def quantize(
-    z: Array,
-    plan: Array,
-    levels: Array,
-    importance: Array,
-    gain: float,
-    words: Array,
-    offset: int,
-    threads: int,
+    z: Array, plan: Array, levels: Array, importance: Array, gain: float, words: Array, offset: int, threads: int
 ) -> None:
     """Pack z [heads, tokens, padded] into words [pages, heads, rows, PAGE], from slot `offset`."""
     heads, tokens = z.shape[:2]

@@ -58,9 +58,7 @@ class _Emitter:
             yield loop.index
 
     def at(self, pointer: Value, index: int | Value, stride: int = 1) -> Value:
-        return self.ir.gep(
-            pointer, [self.ir.mul(_I64(index) if isinstance(index, int) else index, _I64(stride))]
-        )
+        return self.ir.gep(pointer, [self.ir.mul(_I64(index) if isinstance(index, int) else index, _I64(stride))])
 
     def row(self, pointer: Value, row: int) -> Value:
         """A row of a matrix whose stride is the routine's `n`."""
@@ -101,9 +99,7 @@ class _Emitter:
         """Load fp32, fp16 or (as 16-bit words) bf16."""
         stored, wide = self.load(pointer, offset), self.constant(0.0).type
         if stored.type.element == _I16:
-            return self.ir.bitcast(
-                self.ir.shl(self.ir.zext(stored, self.constant(0).type), self.constant(16)), wide
-            )
+            return self.ir.bitcast(self.ir.shl(self.ir.zext(stored, self.constant(0).type), self.constant(16)), wide)
         return self.ir.fpext(stored, wide)
 
     def prefetch(self, pointer: Value, offset: int) -> None:
@@ -176,9 +172,7 @@ def score_page(layout: Layout, rows: int, lanes: int) -> ir.Module:
                         for token in range(0, tokens.stop, _CACHE_LINE_WORDS):
                             emit.prefetch(next_chunk, word_row * PAGE + token)
                     for coordinate in range(CHUNK):
-                        levels = {
-                            token: emit.level(layout, group, chunk, coordinate, token) for token in tokens
-                        }
+                        levels = {token: emit.level(layout, group, chunk, coordinate, token) for token in tokens}
                         for row in range(rows):
                             query = emit.splat(queries, row * layout.columns + coordinate)
                             for token in tokens:
@@ -206,17 +200,12 @@ def sum_page(layout: Layout, rows: int, lanes: int) -> ir.Module:
                 weight = emit.load(emit.row(emit.operand, row), token)
                 # Unused slots have weight zero and may have any scale, NaN included.
                 unused = emit.ir.fcmp_ordered("==", weight, zero)
-                emit.store(
-                    emit.ir.select(unused, zero, emit.ir.fmul(weight, scales)), weights, row * PAGE + token
-                )
+                emit.store(emit.ir.select(unused, zero, emit.ir.fmul(weight, scales)), weights, row * PAGE + token)
         for token in range(0, PAGE, _CACHE_LINE_WORDS):
             emit.prefetch(emit.ahead, scale_row * PAGE + token)
         for group in groups:
             with emit.loop(group.chunks) as index:
-                chunk, next_chunk = (
-                    emit.chunk(emit.source, group, index),
-                    emit.chunk(emit.ahead, group, index),
-                )
+                chunk, next_chunk = (emit.chunk(emit.source, group, index), emit.chunk(emit.ahead, group, index))
                 result = emit.at(emit.at(emit.result, group.column * lanes), index, CHUNK * lanes)
                 lines = range(0, group.bits * PAGE, _CACHE_LINE_WORDS)
                 for first in range(0, CHUNK, together):
@@ -229,14 +218,10 @@ def sum_page(layout: Layout, rows: int, lanes: int) -> ir.Module:
                         for coordinate in coordinates:
                             level = emit.level(layout, group, words, coordinate, 0)
                             for row in range(rows):
-                                emit.add_product(
-                                    sums[row, coordinate], emit.load(step_weights, row * PAGE), level
-                                )
+                                emit.add_product(sums[row, coordinate], emit.load(step_weights, row * PAGE), level)
                     for (row, coordinate), total in sums.items():
                         offset = (row * layout.columns + coordinate) * lanes
-                        emit.store(
-                            emit.ir.fadd(emit.load(result, offset), emit.ir.load(total)), result, offset
-                        )
+                        emit.store(emit.ir.fadd(emit.load(result, offset), emit.ir.load(total)), result, offset)
     return emit.finish()
 
 
@@ -266,9 +251,7 @@ def dense_dots(dtype: torch.dtype, width: int, rows: int) -> ir.Module:
         query = emit.load(emit.operand, row * width)
         with emit.loop(emit.n) as i:
             products = emit.ir.fmul(query, emit.floats(emit.at(emit.source, i, width)), flags=_FUSE)
-            total = emit.call(
-                f"llvm.vector.reduce.fadd.v{width}f32", _F32, _F32(-0.0), products, fastmath=_FUSE
-            )
+            total = emit.call(f"llvm.vector.reduce.fadd.v{width}f32", _F32, _F32(-0.0), products, fastmath=_FUSE)
             emit.ir.store(total, emit.at(emit.row(emit.result, row), i))
     return emit.finish()
 

@@ -75,12 +75,7 @@ def pieces(layout: Layout, warps: int) -> Pieces:
         while done < group.chunks:
             chunks = min(1 << ((group.chunks - done).bit_length() - 1), 2 * warps, 8)
             cut.append(
-                replace(
-                    group,
-                    column=group.column + done * CHUNK,
-                    chunks=chunks,
-                    row=group.row + done * group.bits,
-                )
+                replace(group, column=group.column + done * CHUNK, chunks=chunks, row=group.row + done * group.bits)
             )
             done += chunks
     return Pieces(tuple(cut))
@@ -134,14 +129,10 @@ def _packed(pages: Pages) -> Packed:
 def _shape(key_width: int, value_width: int, pins: int, one_mask_row: bool, precision: str) -> Shape:
     key_tile, value_tile = (max(next_power_of_2(width), CHUNK) for width in (key_width, value_width))
     pin_tile, tokens = next_power_of_2(max(pins, 1)), 32 if max(key_tile, value_tile) <= 128 else 16
-    return Shape(
-        key_width, value_width, key_tile, value_tile, pins, pin_tile, _ROWS, tokens, one_mask_row, precision
-    )
+    return Shape(key_width, value_width, key_tile, value_tile, pins, pin_tile, _ROWS, tokens, one_mask_row, precision)
 
 
-def attend(
-    keys: Tokens, values: Tokens, span: Span, query: Tensor, mask: Tensor | None, scale: float
-) -> Tensor:
+def attend(keys: Tokens, values: Tokens, span: Span, query: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     assert keys.pages and values.pages
     batch, query_heads, count, key_width = query.shape
     heads, width, device = values.exact.shape[1], values.exact.shape[3], query.device
@@ -155,20 +146,11 @@ def attend(
     partials = query.new_empty(*grid[:2], width + 2, queries.group * count, dtype=torch.float32)
     out = query.new_empty(batch, query_heads, count, width)
 
-    inputs: tuple[Any, ...] = (
-        queries,
-        _packed(keys.pages),
-        _packed(values.pages),
-        keys.pins,
-        splits,
-        *masking,
-    )
+    inputs: tuple[Any, ...] = (queries, _packed(keys.pages), _packed(values.pages), keys.pins, splits, *masking)
     bounds = (keys.pages.first, keys.pages.end, span.offset)
     warps = warps_for(layouts, mask is not None)
     constants = (pieces(layouts[0], warps), pieces(layouts[1], warps), shape)
-    launch(
-        triton_attend.attend_splits, grid, device, *inputs, partials, *bounds, scale, *constants, warps=warps
-    )
+    launch(triton_attend.attend_splits, grid, device, *inputs, partials, *bounds, scale, *constants, warps=warps)
 
     exact = [Exact(tokens.exact, tokens.exact.shape[2]) for tokens in (keys, values)]
     inputs = (queries, *exact, keys.pins, *masking, partials)
@@ -183,10 +165,7 @@ def _launch_product(kernel: Any, pages: Pages, rows: int, *args: Any) -> None:
     splits, grid = _splits(pages, rows)
     warps = warps_for((layout,))
     extent = (pages.first, pages.end - pages.first * PAGE)
-    inputs, constants = (
-        (pages.table, _books(layout, device), splits),
-        (pieces(layout, warps), layout.columns, _ROWS),
-    )
+    inputs, constants = ((pages.table, _books(layout, device), splits), (pieces(layout, warps), layout.columns, _ROWS))
     launch(kernel, grid, device, *inputs, *args, *extent, *constants, warps=warps)
 
 
@@ -209,21 +188,12 @@ def accumulate(pages: Pages, weights: Tensor) -> Tensor:
 def unpack(layout: Layout, words: Tensor) -> Tensor:
     count, batch, heads = words.shape[:3]
     out = words.new_empty(batch, heads, layout.columns, count * PAGE, dtype=torch.float32)
-    args = (
-        words.contiguous(),
-        _books(layout, words.device),
-        out,
-        pieces(layout, 4),
-        layout.columns,
-        layout.rows,
-    )
+    args = (words.contiguous(), _books(layout, words.device), out, pieces(layout, 4), layout.columns, layout.rows)
     launch(triton_products.unpack, (batch * heads, count), words.device, *args, warps=4)
     return out.mT
 
 
-def encode(
-    layout: Layout, vectors: Tensor, means: Tensor, encoder: Encoder, words: Tensor, offset: int
-) -> None:
+def encode(layout: Layout, vectors: Tensor, means: Tensor, encoder: Encoder, words: Tensor, offset: int) -> None:
     if layout.sketch and layout.padded > 256:  # the projection's operands would pass 64 KB of shared memory
         return reference.encode(layout, vectors, means, encoder, words, offset)
     batch, heads, tokens, _ = vectors.shape

@@ -67,9 +67,7 @@ def _nvidia_listing(compiled: Any) -> _Listing:
     with tempfile.TemporaryDirectory() as folder:
         (binary := Path(folder) / "kernel.cubin").write_bytes(compiled.asm["cubin"])
         text = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", binary],
-            text=True,
-            stderr=subprocess.DEVNULL,
+            [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", binary], text=True, stderr=subprocess.DEVNULL
         )
     instructions = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?);", text)
     jumps = ((i, re.search(r"\bBRA\b.*0x([0-9a-f]+)", line)) for i, line in enumerate(instructions))
@@ -103,9 +101,7 @@ def _report(compiled: Any, target: str, elements: int) -> KernelReport:
         cost = len(hot) * compiled.metadata.num_warps * TARGETS[target].warp_size / elements
     text = "\n".join(hot)
     loads = [int(bits or 32) // 8 for bits in re.findall(r"\bLDG\.E(?:\.[US]?(\d+))?", text)]
-    loads += [
-        4 * int(words or 1) for words in re.findall(r"(?:global|buffer|flat)_load_dword(?:x(\d))?", text)
-    ]
+    loads += [4 * int(words or 1) for words in re.findall(r"(?:global|buffer|flat)_load_dword(?:x(\d))?", text)]
     tensor_cores = bool(re.search(r"\bHG?MMA\b|v_mfma", text))
     usage = (listing.registers, listing.spill_bytes, compiled.metadata.shared)
     return KernelReport(compiled.name, target, *usage, cost, tensor_cores, max(loads, default=2))
@@ -133,9 +129,7 @@ def compile_launches(target: str, launches: Callable[[], object]) -> list[Kernel
     """Report on every kernel that `launches` would start through `kernels.gpu`. None of them runs."""
     reports = []
 
-    def compile_only(
-        kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, warps: int
-    ) -> None:
+    def compile_only(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, warps: int) -> None:
         compiled = kernel.warmup(*args, grid=grid, num_warps=warps, **gpu.OPTIONS)
         reports.append(_report(compiled, target, _page_elements(kernel, args)))
 

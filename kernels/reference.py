@@ -97,9 +97,7 @@ def transform(vectors: Tensor, means: Tensor, encoder: Encoder, offset: int) -> 
     return used @ encoder.matrix[..., :width, :]
 
 
-def encode(
-    layout: Layout, vectors: Tensor, means: Tensor, encoder: Encoder, words: Tensor, offset: int
-) -> None:
+def encode(layout: Layout, vectors: Tensor, means: Tensor, encoder: Encoder, words: Tensor, offset: int) -> None:
     """Pack vectors [batch, heads, tokens, width] into pages, from slot `offset` of the first.
 
     `words` is [pages, batch, heads, rows, PAGE] and `means` is [batch, heads, pages, padded].
@@ -114,9 +112,7 @@ def unpack(layout: Layout, words: Tensor, dtype: torch.dtype = torch.float32) ->
     if layout.method == "polar":
         angles = layout.groups[0]
         parts = [polar.directions(codes[0], angles.bits, dtype)]
-        parts += [
-            (2 * signs - 1).to(dtype) * polar.error_size(layout.padded, angles.bits) for signs in codes[1:]
-        ]
+        parts += [(2 * signs - 1).to(dtype) * polar.error_size(layout.padded, angles.bits) for signs in codes[1:]]
         radius = words[..., angles.scale_row :].clone(memory_format=torch.contiguous_format)
         return torch.cat(parts, -1) * radius.view(torch.float32)
     levels = torch.from_numpy(layout.levels).to(words.device, dtype)
@@ -161,9 +157,7 @@ def append(keys: Tokens, values: Tokens, new_keys: Tensor, new_values: Tensor, p
     values.window(position, stop).copy_(new_values)
 
 
-def attend(
-    keys: Tokens, values: Tokens, span: Span, query: Tensor, mask: Tensor | None, scale: float
-) -> Tensor:
+def attend(keys: Tokens, values: Tokens, span: Span, query: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """Attention for queries [batch, query heads, queries, width], as SDPA with `enable_gqa` has it.
 
     The mask, boolean or additive, is [batch, query heads, queries, at least the span], with any

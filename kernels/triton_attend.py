@@ -182,22 +182,16 @@ def attend_splits(
         scores = scores * query_unit[None, :] + tl.sum(plain * mean.to(tl.float32)[:, None], 0)[None, :]
         is_pinned = tl.max((positions[:, None] == pinned[None, :]).to(tl.int32), 1) != 0
         visible = (positions >= offset) & (positions < end) & ~is_pinned
-        weights, decay, peak = _softmax_step(
-            _masked(scores, mask, mask_rows, positions - offset, visible), peak
-        )
+        weights, decay, peak = _softmax_step(_masked(scores, mask, mask_rows, positions - offset, visible), peak)
         totals = totals * decay[None, :] + weights
-        sums, unit = codes.sum_page(
-            value_page, value_words, values.books, used, weights, decay, sums, unit, VALUES
-        )
+        sums, unit = codes.sum_page(value_page, value_words, values.books, used, weights, decay, sums, unit, VALUES)
         page += 1
 
     # Values come out of their rotation once, here.
     total, basis = tl.sum(totals, 0), _basis(values, queries, head, segment)
     means = values.means + head * values.means_strides[0] + segment * values.means_strides[1]
     row_count = queries.group * queries.tokens
-    out = (
-        partials + (head * tl.num_programs(1) + tl.program_id(1)) * (SHAPE.value_width + 2) * row_count + rows
-    )
+    out = partials + (head * tl.num_programs(1) + tl.program_id(1)) * (SHAPE.value_width + 2) * row_count + rows
     for channel in range(0, VALUE_PADDED, CHANNELS):
         step = channel + tl.arange(0, CHANNELS)
         result = tl.load(means + step).to(tl.float32)[:, None] * total[None, :]
@@ -212,12 +206,7 @@ def attend_splits(
 
 @triton.jit
 def _load_exact(
-    side: tl.tuple,
-    head: tl.tensor,
-    slots: tl.tensor,
-    visible: tl.tensor,
-    WIDTH: tl.constexpr,
-    TILE: tl.constexpr,
+    side: tl.tuple, head: tl.tensor, slots: tl.tensor, visible: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
     channels = tl.arange(0, TILE)[None, :]
     pointers = side.data + (head * side.slots + slots[:, None]) * WIDTH + channels
@@ -259,9 +248,7 @@ def attend_finish(
         visible = (positions >= offset) & (positions < length)
         tile = _load_exact(keys, head, slots, visible, SHAPE.key_width, SHAPE.key_tile)
         scores = tl.dot(tile, plain, input_precision=SHAPE.precision) * (scale * LOG2_E)
-        weights, decay, peak = _softmax_step(
-            _masked(scores, mask, mask_rows, positions - offset, visible), peak
-        )
+        weights, decay, peak = _softmax_step(_masked(scores, mask, mask_rows, positions - offset, visible), peak)
         total = total * decay + tl.sum(weights, 0)
         vectors = _load_exact(values, head, slots, visible, SHAPE.value_width, VALUE_TILE)
         sums = tl.dot(tl.trans(vectors), weights, sums * decay[None, :], input_precision=SHAPE.precision)

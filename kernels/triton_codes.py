@@ -91,12 +91,7 @@ def _coordinate(
 
 @triton.jit
 def _coordinates(
-    tiles: tl.tuple,
-    books: tl.tuple,
-    PIECE: tl.constexpr,
-    J: tl.constexpr,
-    STEP: tl.constexpr,
-    HALF: tl.constexpr,
+    tiles: tl.tuple, books: tl.tuple, PIECE: tl.constexpr, J: tl.constexpr, STEP: tl.constexpr, HALF: tl.constexpr
 ) -> tl.tensor:
     """Coordinates J, J + STEP, ... along new axes of size 2. Joining moves no data."""
     if STEP == CHUNK:
@@ -136,12 +131,7 @@ def narrow_queries(coded: tl.tuple, PIECES: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def score_page(
-    page: tl.tensor,
-    words: tl.tuple,
-    books: tl.tuple,
-    used: tl.tensor,
-    queries: tl.tuple,
-    PIECES: tl.constexpr,
+    page: tl.tensor, words: tl.tuple, books: tl.tuple, used: tl.tensor, queries: tl.tuple, PIECES: tl.constexpr
 ) -> tl.tensor:
     """The scaled levels times `narrow_queries`: [PAGE, rows]."""
     zeros = tl.zeros((PAGE, queries[0].shape[1]), tl.float32)

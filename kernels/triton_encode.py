@@ -60,9 +60,7 @@ def _nearest(unit: tl.tensor, levels: tl.tensor, bits: tl.tensor, MOST_BITS: tl.
 
 
 @triton.jit
-def _store_codes(
-    page: tl.tensor, code: tl.tensor, plan: tl.tensor, live: tl.tensor, FORMAT: tl.constexpr
-) -> None:
+def _store_codes(page: tl.tensor, code: tl.tensor, plan: tl.tensor, live: tl.tensor, FORMAT: tl.constexpr) -> None:
     chunks = tl.arange(0, FORMAT.tile // CHUNK)
     bits = tl.load(plan + 4 * chunks, chunks < FORMAT.padded // CHUNK, other=0)
     first_row = tl.load(plan + 4 * chunks + 1, chunks < FORMAT.padded // CHUNK, other=0)
@@ -72,9 +70,7 @@ def _store_codes(
         place = (bits[:, None] * tl.arange(0, CHUNK)[None, :] - 16 * row + 8)[None, :, :]
         word = tl.sum(tl.where((place > 0) & (place < 24), (code << (place & 31)) >> 8, 0), 2)
         tl.store(
-            page[:, None] + (first_row + row)[None, :] * PAGE,
-            word.to(tl.int16),
-            live[:, None] & (row < bits)[None, :],
+            page[:, None] + (first_row + row)[None, :] * PAGE, word.to(tl.int16), live[:, None] & (row < bits)[None, :]
         )
 
 
@@ -110,9 +106,7 @@ def encode(
         present = live[:, None] & (channels < FORMAT.width)[None, :]
         x = tl.load(sources[:, None] + channels[None, :], present, other=0.0).to(tl.float32)
         x = tl.where(present, x - tl.load(mean + channels).to(tl.float32)[None, :], 0.0)
-        tile = tl.load(
-            transform + channels[:, None] * FORMAT.padded + columns[None, :], real[None, :], other=0.0
-        )
+        tile = tl.load(transform + channels[:, None] * FORMAT.padded + columns[None, :], real[None, :], other=0.0)
         z = tl.dot(x, tile, z, input_precision=FORMAT.precision)
 
     entries = plan + 4 * (columns // CHUNK)
@@ -150,15 +144,11 @@ def encode(
 
 
 @triton.jit
-def _copy_token(
-    source: tl.tuple, window: tl.tuple, heads: tl.tensor, slot: tl.tensor, WIDTH: tl.constexpr
-) -> None:
+def _copy_token(source: tl.tuple, window: tl.tuple, heads: tl.tensor, slot: tl.tensor, WIDTH: tl.constexpr) -> None:
     head, token = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     for first in tl.static_range(0, WIDTH, 128):
         channels = first + tl.arange(0, 128)
-        vector = tl.load(
-            _head_of(source, head, heads) + token * source.strides[2] + channels, channels < WIDTH
-        )
+        vector = tl.load(_head_of(source, head, heads) + token * source.strides[2] + channels, channels < WIDTH)
         tl.store(_head_of(window, head, heads) + (slot + token) * WIDTH + channels, vector, channels < WIDTH)
 
 

@@ -38,12 +38,8 @@ def score(
     queries, unit = codes.narrow_queries(queries, PIECES)
     while index < stop:
         page, slots = codes.page_at(table, index, head, PIECES), tl.arange(0, PAGE)[:, None] + index * PAGE
-        scores = codes.score_page(
-            page, codes.load_words(page, PIECES), books, tokens - index * PAGE, queries, PIECES
-        )
-        tl.store(
-            out + (head * row_count + rows[None, :]) * tokens + slots, scores * unit[None, :], slots < tokens
-        )
+        scores = codes.score_page(page, codes.load_words(page, PIECES), books, tokens - index * PAGE, queries, PIECES)
+        tl.store(out + (head * row_count + rows[None, :]) * tokens + slots, scores * unit[None, :], slots < tokens)
         index += 1
 
 
@@ -65,9 +61,7 @@ def accumulate(
     sums, unit = codes.empty_sums(ROWS, PIECES)
     while index < stop:
         page, slots = codes.page_at(table, index, head, PIECES), tl.arange(0, PAGE)[:, None] + index * PAGE
-        tile = tl.load(
-            weights + (head * row_count + rows[None, :]) * tokens + slots, slots < tokens, other=0.0
-        )
+        tile = tl.load(weights + (head * row_count + rows[None, :]) * tokens + slots, slots < tokens, other=0.0)
         words, keep = codes.load_words(page, PIECES), tl.full((ROWS,), 1.0, tl.float32)
         sums, unit = codes.sum_page(page, words, books, tokens - index * PAGE, tile, keep, sums, unit, PIECES)
         index += 1

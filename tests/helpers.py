@@ -39,9 +39,7 @@ def tiny_config(family="llama", **overrides):
 def tiny_model(family="llama", attention=None, dtype=torch.float32, **overrides):
     torch.manual_seed(0)
     config = tiny_config(family, **overrides)
-    return (
-        AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=dtype).to(DEVICE).eval()
-    )
+    return AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=dtype).to(DEVICE).eval()
 
 
 def random_tokens(batch, length, seed=0):
@@ -82,9 +80,7 @@ def paths(cache):
 def against_exact(model, tokens, sizes, recipe=FINE, mask=None, **options):
     """The relative error of the logits, and the cache, which is checked to have packed tokens."""
     cache = TurboQuantCache(model.config, recipe, **options)
-    ours, exact = (
-        feed(model, tokens, each, sizes, mask) for each in (cache, DynamicCache(config=model.config))
-    )
+    ours, exact = (feed(model, tokens, each, sizes, mask) for each in (cache, DynamicCache(config=model.config)))
     assert packed_tokens(cache) > 0
     return error(ours, exact), cache
 
@@ -94,9 +90,7 @@ def attend(cache, keys, values, query=None, mask=None, layer=0):
     query = keys if query is None else query
     causal = mask is None and cache.get_seq_length(layer) == 0
     pair = cache.update(keys, values, layer)
-    return torch.nn.functional.scaled_dot_product_attention(
-        query, *pair, mask, is_causal=causal, enable_gqa=True
-    )
+    return torch.nn.functional.scaled_dot_product_attention(query, *pair, mask, is_causal=causal, enable_gqa=True)
 
 
 def python(*args, **environment):

@@ -25,46 +25,23 @@ SIZES = [430, *[1] * 12, 3]
 SMALL = {
     **TINY,
     **dict.fromkeys(
-        ["hidden_size", "d_model", "n_embd", "emb_dim", "embedding_size", "word_embed_proj_dim", "lru_width"],
-        128,
+        ["hidden_size", "d_model", "n_embd", "emb_dim", "embedding_size", "word_embed_proj_dim", "lru_width"], 128
     ),
+    **dict.fromkeys(["num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers"], 4),
     **dict.fromkeys(
-        ["num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers"], 4
+        ["n_head", "n_heads", "num_heads", "attention_heads", "decoder_attention_heads", "encoder_attention_heads"], 4
     ),
-    **dict.fromkeys(
-        [
-            "n_head",
-            "n_heads",
-            "num_heads",
-            "attention_heads",
-            "decoder_attention_heads",
-            "encoder_attention_heads",
-        ],
-        4,
-    ),
-    **dict.fromkeys(
-        ["ffn_dim", "d_ff", "dff", "n_inner", "decoder_ffn_dim", "encoder_ffn_dim", "ffn_hidden_size"], 64
-    ),
-    **dict.fromkeys(
-        ["moe_intermediate_size", "shared_expert_intermediate_size", "expert_ffn_hidden_size"], 32
-    ),
+    **dict.fromkeys(["ffn_dim", "d_ff", "dff", "n_inner", "decoder_ffn_dim", "encoder_ffn_dim", "ffn_hidden_size"], 64),
+    **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size", "expert_ffn_hidden_size"], 32),
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"], 2),
     # Every expert is always chosen, so that routing cannot magnify a small error.
     **dict.fromkeys(["num_experts_per_tok", "moe_k", "moe_topk"], 2),
     **dict.fromkeys(["n_positions", "max_seq_len", "max_target_positions"], 1024),
     **dict.fromkeys(
-        [
-            "qk_rope_head_dim",
-            "qk_nope_head_dim",
-            "rotary_dim",
-            "mamba_d_state",
-            "hidden_size_per_layer_input",
-        ],
-        16,
+        ["qk_rope_head_dim", "qk_nope_head_dim", "rotary_dim", "mamba_d_state", "hidden_size_per_layer_input"], 16
     ),
     **dict.fromkeys(
-        ["kv_lora_rank", "q_lora_rank", "v_head_dim", "kv_channels", "global_head_dim", "mamba_chunk_size"],
-        32,
+        ["kv_lora_rank", "q_lora_rank", "v_head_dim", "kv_channels", "global_head_dim", "mamba_chunk_size"], 32
     ),
     **{
         "n_group": 1,
@@ -127,9 +104,7 @@ def build(name):
         try:
             kind = CONFIG_MAPPING[name]
             parts = {
-                key: small_config(type(getattr(kind(), key)), **overrides)
-                for key in kind.sub_configs
-                if "text" in key
+                key: small_config(type(getattr(kind(), key)), **overrides) for key in kind.sub_configs if "text" in key
             }
             config = kind(**parts) if parts else small_config(kind, **overrides)
             with torch.device("meta"):
@@ -166,22 +141,14 @@ def outcome(name):
         return "WRONG", repr(crash)
     # Some tiny models magnify any error, so a large one is judged against noise of 8-bit size.
     if not (
-        difference < 0.03
-        or difference < error(feed(model, TOKENS, NoisyCache(config=model.config), SIZES), exact)
+        difference < 0.03 or difference < error(feed(model, TOKENS, NoisyCache(config=model.config), SIZES), exact)
     ):
         return "WRONG", f"logits differ by {difference:.2f}"
     if not packed_tokens(cache):
-        reason = (
-            "its tiny layers are not of a kind that packs"
-            if plain.get_seq_length()
-            else "it does not use a Cache"
-        )
+        reason = "its tiny layers are not of a kind that packs" if plain.get_seq_length() else "it does not use a Cache"
         return "exact", reason
     kinds = paths(cache)
-    return (
-        "dequantized" if "dequantized" in kinds else "fused" if "fused" in kinds else "packed, in steps",
-        "",
-    )
+    return ("dequantized" if "dequantized" in kinds else "fused" if "fused" in kinds else "packed, in steps", "")
 
 
 if __name__ == "__main__":
@@ -195,9 +162,6 @@ if __name__ == "__main__":
         {"path": path, "count": len(names), "models": ", ".join(names), "reason": reason}
         for (path, reason), names in sorted(groups.items())
     ]
-    print(
-        f"# Model sweep\n\nWritten by `python tests/sweep.py` with transformers {transformers.__version__}.",
-        end=" ",
-    )
+    print(f"# Model sweep\n\nWritten by `python tests/sweep.py` with transformers {transformers.__version__}.", end=" ")
     print(f"[Models](models.md) explains the paths.\n\n{markdown(rows)}")
     sys.exit(any(path == "WRONG" for path, _ in groups))

@@ -31,9 +31,7 @@ def test_levels_are_the_centroids_of_real_coordinates(dimension):
     torch.testing.assert_close(centroids, levels, atol=0.005 * dimension**-0.5, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("bits", "excess"), [(1, 1.001), (2, 1.002), (3, 1.02), (4, 1.07), (5, 1.13), (8, 1.5)]
-)
+@pytest.mark.parametrize(("bits", "excess"), [(1, 1.001), (2, 1.002), (3, 1.02), (4, 1.07), (5, 1.13), (8, 1.5)])
 def test_the_formula_is_close_to_lloyd_max(bits, excess):
     samples = torch.distributions.Normal(0.0, 1.0).icdf((torch.arange(10**6).double() + 0.5) / 10**6).numpy()
 
@@ -67,8 +65,7 @@ def test_shares_keep_their_average_at_any_width():
 
 
 @pytest.mark.parametrize(
-    ("preset", "sizes"),
-    [("default", (66, 50)), ("compact", (42, 34)), ("paper", (68, 50)), ("polar", (68, 52))],
+    ("preset", "sizes"), [("default", (66, 50)), ("compact", (42, 34)), ("paper", (68, 50)), ("polar", (68, 52))]
 )
 def test_bytes_a_vector_at_width_128(preset, sizes):
     recipe = Recipe.load(preset)

@@ -74,8 +74,7 @@ def test_a_layer_works_after_offload_and_prefetch():
 def test_device_map(tmp_path):
     tiny_model().save_pretrained(tmp_path)
     places = {
-        name: DEVICE
-        for name in ("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head", "model.layers.0")
+        name: DEVICE for name in ("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head", "model.layers.0")
     }
     model = AutoModelForCausalLM.from_pretrained(
         tmp_path, device_map={**places, "model.layers.1": "disk"}, offload_folder=tmp_path / "disk"

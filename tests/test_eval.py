@@ -99,18 +99,14 @@ def test_a_cache_of_zeros_ruins_every_metric(smollm, request):
 
 
 @pytest.mark.parametrize(
-    ("family", "options"),
-    [("llama", {}), ("llama", {"attention": "eager"}), ("mistral", {"sliding_window": 300})],
+    ("family", "options"), [("llama", {}), ("llama", {"attention": "eager"}), ("mistral", {"sliding_window": 300})]
 )
 def test_a_shared_prompt_fills_a_cache_as_the_model_would(family, options):
     model, tokens = tiny_model(family, **options), random_tokens(1, 700)
     for make in (lambda: TurboQuantCache(model.config), lambda: DynamicCache(config=model.config)):
         direct, replayed = make(), feeding.Prompt(model, tokens[:, :600]).fill(make())
         model(tokens[:, :600], past_key_values=direct)
-        assert (
-            error(*(model(tokens[:, 600:], past_key_values=each).logits for each in (direct, replayed)))
-            < 1e-5
-        )
+        assert error(*(model(tokens[:, 600:], past_key_values=each).logits for each in (direct, replayed))) < 1e-5
 
 
 def test_steps_match_single_tokens_and_no_logits_are_kept():
@@ -131,9 +127,7 @@ def test_resuming_and_refusing_other_settings(folder, tmp_path, monkeypatch):
     main(arguments(folder, tmp_path))
     whole, calls = results(tmp_path), []
     (tmp_path / "predictions" / "00001.json").unlink()
-    monkeypatch.setattr(
-        perplexity, "score_window", lambda *args: calls.append(1) or feeding.score_window(*args)
-    )
+    monkeypatch.setattr(perplexity, "score_window", lambda *args: calls.append(1) or feeding.score_window(*args))
     main(arguments(folder, tmp_path))
     assert results(tmp_path) == whole and len(calls) == 1
     with pytest.raises(SystemExit, match=r"other settings \(caches\)"):
@@ -146,15 +140,7 @@ def test_two_processes_give_the_same_results(folder, tmp_path):
     main(arguments(folder, tmp_path / "one"))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    launcher = [
-        "-m",
-        "accelerate.commands.launch",
-        "--multi_gpu",
-        "--num_processes",
-        2,
-        "--main_process_port",
-        port,
-    ]
+    launcher = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2, "--main_process_port", port]
     output = python(*launcher, "-m", "turboquant_hf", *arguments(folder, tmp_path / "two"))
     assert output.count("written to") == 1
     one, two = (results(tmp_path / name)["auto"] for name in ("one", "two"))
@@ -165,9 +151,7 @@ def test_texts_as_users_save_them(tmp_path):
     import datasets
 
     (tmp_path / "a.TXT").write_text("één\n\ntwo", encoding="utf-8-sig", newline="\r\n")
-    (tmp_path / "b.JSONL").write_text(
-        '{"Text": "één"}\n{"Text": "two"}\n', encoding="utf-8-sig", newline="\r\n"
-    )
+    (tmp_path / "b.JSONL").write_text('{"Text": "één"}\n{"Text": "two"}\n', encoding="utf-8-sig", newline="\r\n")
     datasets.Dataset.from_dict({"text": ["één", "two"]}).to_parquet(tmp_path / "c.parquet")
     assert {inputs.read_text(path, "") for path in tmp_path.iterdir()} == {"één\n\ntwo"}
     (tmp_path / "set").mkdir()
@@ -212,11 +196,7 @@ def test_haystacks(smollm, task):
         tokenizer.decode(part)
         for part in (sample.tokens[: sample.question_start], sample.tokens[sample.question_start :])
     )
-    assert (
-        1480 < len(sample.tokens) <= 1500
-        and question.startswith("Wh")
-        and "<|im_start|>assistant" in question
-    )
+    assert 1480 < len(sample.tokens) <= 1500 and question.startswith("Wh") and "<|im_start|>assistant" in question
     assert all(answer in haystack and answer not in question for answer in sample.answers)
     assert haystack.index(sample.answers[0]) / len(haystack) == pytest.approx(0.5, abs=0.1)
 
@@ -277,23 +257,16 @@ def test_lm_evaluation_harness_reads_the_cache(folder, tmp_path, request):
         "test_split": "test",
     }
     common |= {"doc_to_text": "context", "doc_to_target": "target"}
-    kinds = {
-        "loglikelihood": {},
-        "generate_until": {"generation_kwargs": {"max_gen_toks": 8, "until": ["<eos>"]}},
-    }
+    kinds = {"loglikelihood": {}, "generate_until": {"generation_kwargs": {"max_gen_toks": 8, "until": ["<eos>"]}}}
     for kind, own in kinds.items():
-        (tmp_path / f"{kind}.yaml").write_text(
-            yaml.safe_dump({"task": kind, "output_type": kind, **common, **own})
-        )
+        (tmp_path / f"{kind}.yaml").write_text(yaml.safe_dump({"task": kind, "output_type": kind, **common, **own}))
 
     def responses(cache):
         model, tasks = (
             TurboQuantLM(str(folder), cache, device=DEVICE),
             TaskManager(include_path=str(tmp_path), include_defaults=False),
         )
-        samples = lm_eval.simple_evaluate(model, tasks=list(kinds), task_manager=tasks, bootstrap_iters=0)[
-            "samples"
-        ]
+        samples = lm_eval.simple_evaluate(model, tasks=list(kinds), task_manager=tasks, bootstrap_iters=0)["samples"]
         return samples["loglikelihood"][0]["resps"][0][0][0], samples["generate_until"][0]["resps"][0][0]
 
     (fine := tmp_path / "fine.yml").write_text("{key_bits: 8, value_bits: 8}")
@@ -309,8 +282,7 @@ def test_selftest_demo_and_bench(folder, tmp_path, capsys):
     main(["bench", "--suite", "attention", "--only", "1024 tokens", "--quick", "--output", str(tmp_path)])
     printed = capsys.readouterr().out
     assert all(
-        word in printed
-        for word in ("agree with the reference", "inner_product_bias", "TurboQuantCache", "x smaller")
+        word in printed for word in ("agree with the reference", "inner_product_bias", "TurboQuantCache", "x smaller")
     )
     rows = json.loads((tmp_path / "results.json").read_text())
     assert rows[-1]["speedup"] == pytest.approx(min(row["ms"] for row in rows[:-1]) / rows[-1]["ms"])

@@ -63,10 +63,7 @@ FAMILIES = {
         {**ALTERNATING, "attention": "eager", "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8},
     ),
     "gemma3_text": ("fused", {**ALTERNATING, "query_pre_attn_scalar": 8}),
-    "gemma4_text": (
-        "fused",
-        {**GEMMA4, "sliding_window": 300, "layer_types": ALTERNATING["layer_types"] * 2},
-    ),
+    "gemma4_text": ("fused", {**GEMMA4, "sliding_window": 300, "layer_types": ALTERNATING["layer_types"] * 2}),
     "gpt_oss": ("packed, in steps", {**ALTERNATING, "num_local_experts": 2, "num_experts_per_tok": 2}),
     "mixtral": ("fused", {"num_local_experts": 2, "num_experts_per_tok": 2}),
     "qwen3_5_text": ("fused", {**LINEAR, "layer_types": ["linear_attention", "full_attention"]}),
@@ -116,12 +113,8 @@ def test_a_sliding_layer_stops_growing(window):
 def test_speculation_past_a_sliding_window():
     model, tokens = build("gemma3_text"), random_tokens(1, 20).repeat(1, 25)
     cache = TurboQuantCache(model.config, FINE)
-    out = model.generate(
-        tokens, past_key_values=cache, max_new_tokens=20, prompt_lookup_num_tokens=6, do_sample=False
-    )
-    assert packed_tokens(cache) and torch.equal(
-        out, model.generate(tokens, max_new_tokens=20, do_sample=False)
-    )
+    out = model.generate(tokens, past_key_values=cache, max_new_tokens=20, prompt_lookup_num_tokens=6, do_sample=False)
+    assert packed_tokens(cache) and torch.equal(out, model.generate(tokens, max_new_tokens=20, do_sample=False))
     with pytest.raises(ValueError, match="sliding window has dropped"):
         cache.crop(-300)
     assert {layer.get_seq_length() for layer in cache.layers} == {519}
@@ -132,10 +125,7 @@ def test_passing_max_cache_len_leaves_recurrent_layers_as_they_were():
     model(tokens[:, :400], past_key_values=(cache := TurboQuantCache(model.config, FINE, max_cache_len=410)))
     with pytest.raises(ValueError, match="max_cache_len"):
         model(tokens[:, 400:], past_key_values=cache)
-    assert (
-        error(model(tokens[:, 400:401], past_key_values=cache).logits, model(tokens).logits[:, 400:401])
-        < 0.03
-    )
+    assert error(model(tokens[:, 400:401], past_key_values=cache).logits, model(tokens).logits[:, 400:401]) < 0.03
 
 
 def test_padding_is_recognised_where_the_mask_is_hidden():
@@ -149,9 +139,7 @@ def test_padding_is_recognised_where_the_mask_is_hidden():
 
 
 def test_latent_attention_starves_neither_slot():
-    model = tiny_model(
-        "deepseek_v3", **{**LATENT, "kv_lora_rank": 512, "qk_rope_head_dim": 64}, num_key_value_heads=4
-    )
+    model = tiny_model("deepseek_v3", **{**LATENT, "kv_lora_rank": 512, "qk_rope_head_dim": 64}, num_key_value_heads=4)
     _, cache = against_exact(model, random_tokens(1, 1101), [1100, 1], "default")
     assert all(min(row.key_bits, row.value_bits) >= 4 for row in cache.layer_reports())
 
@@ -166,22 +154,13 @@ def test_a_vision_language_models_decoder():
     }
     text = {"model_type": "llama", **TINY}
     config = AutoConfig.for_model(
-        "llava",
-        text_config=text,
-        vision_config={**vision, "image_size": 16, "patch_size": 4},
-        image_token_index=127,
+        "llava", text_config=text, vision_config={**vision, "image_size": 16, "patch_size": 4}, image_token_index=127
     )
     model, tokens = AutoModelForImageTextToText.from_config(config).to(DEVICE).eval(), random_tokens(1, 400)
     tokens[:, 10:26] = 127
-    settings = {
-        "pixel_values": torch.randn(1, 3, 16, 16, device=DEVICE),
-        "max_new_tokens": 8,
-        "do_sample": False,
-    }
+    settings = {"pixel_values": torch.randn(1, 3, 16, 16, device=DEVICE), "max_new_tokens": 8, "do_sample": False}
     cache = TurboQuantCache(model.config, FINE)
-    assert torch.equal(
-        model.generate(tokens, past_key_values=cache, **settings), model.generate(tokens, **settings)
-    )
+    assert torch.equal(model.generate(tokens, past_key_values=cache, **settings), model.generate(tokens, **settings))
     assert paths(cache) == {"fused"}
 
 
@@ -196,9 +175,7 @@ def test_an_encoder_decoders_self_attention(family, wrapped):
         "init_std": 0.15,
     }
     sizes = (
-        bart
-        if family == "bart"
-        else {"num_layers": 1, "num_decoder_layers": 2, "num_heads": 2, "d_kv": 32, "d_ff": 64}
+        bart if family == "bart" else {"num_layers": 1, "num_decoder_layers": 2, "num_heads": 2, "d_kv": 32, "d_ff": 64}
     )
     config = AutoConfig.for_model(family, vocab_size=128, d_model=64, decoder_start_token_id=2, **sizes)
     model = AutoModelForSeq2SeqLM.from_config(config).to(DEVICE).eval()

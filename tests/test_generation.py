@@ -34,29 +34,16 @@ def model(request):
 
 def generate(model, tokens, cache, new=12, **settings):
     torch.manual_seed(1)
-    settings = {
-        "attention_mask": (tokens != 0).long(),
-        "do_sample": False,
-        "past_key_values": cache,
-        **settings,
-    }
-    return model.generate(
-        tokens, max_new_tokens=new, output_logits=True, return_dict_in_generate=True, **settings
-    )
+    settings = {"attention_mask": (tokens != 0).long(), "do_sample": False, "past_key_values": cache, **settings}
+    return model.generate(tokens, max_new_tokens=new, output_logits=True, return_dict_in_generate=True, **settings)
 
 
 def assert_same_generation(model, tokens, options=None, **settings):
     """The exact cache is made to take our run's decisions, so that a near tie cannot part the two."""
     cache, scores = TurboQuantCache(model.config, FINE, **(options or {})), []
-    ours = generate(
-        model, tokens, cache, logits_processor=[lambda _, x: scores.append(x.clone()) or x], **settings
-    )
+    ours = generate(model, tokens, cache, logits_processor=[lambda _, x: scores.append(x.clone()) or x], **settings)
     exact = generate(
-        model,
-        tokens,
-        DynamicCache(config=model.config),
-        logits_processor=[lambda *_: scores.pop(0)],
-        **settings,
+        model, tokens, DynamicCache(config=model.config), logits_processor=[lambda *_: scores.pop(0)], **settings
     )
     assert packed_tokens(cache) > 0
     assert torch.equal(ours.sequences, exact.sequences)
@@ -92,10 +79,7 @@ def test_every_recipe_equals_plain_attention_over_its_own_tokens(model, recipe):
 
 def test_the_first_prompt_is_exact(model):
     tokens = random_tokens(1, 400)
-    assert (
-        error(model(tokens, past_key_values=TurboQuantCache(model.config)).logits, model(tokens).logits)
-        < 1e-5
-    )
+    assert error(model(tokens, past_key_values=TurboQuantCache(model.config)).logits, model(tokens).logits) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -214,11 +198,7 @@ def test_deepcopy_leaves_the_original_and_reset_starts_afresh(model):
 
 @pytest.mark.parametrize("recipe", ["default", "paper-2.5"])
 def test_reordering_moves_codes_means_and_bases(model, recipe):
-    tokens, order, cache = (
-        random_tokens(3, 402),
-        torch.tensor([2, 0, 0]),
-        TurboQuantCache(model.config, recipe),
-    )
+    tokens, order, cache = (random_tokens(3, 402), torch.tensor([2, 0, 0]), TurboQuantCache(model.config, recipe))
     feed(model, tokens, cache, [400, 1])
     expected = model(tokens[:, 401:], past_key_values=copy.deepcopy(cache)).logits[order]
     cache.reorder_cache(order)
@@ -238,9 +218,7 @@ def test_both_keyword_names(model):
         pytest.skip("this transformers knows only past_key_values")
     tokens, cache = random_tokens(1, 400), TurboQuantCache(model.config)
     out = model.generate(tokens, cache=cache, max_new_tokens=12, do_sample=False)
-    assert packed_tokens(cache) and torch.equal(
-        out, generate(model, tokens, TurboQuantCache(model.config)).sequences
-    )
+    assert packed_tokens(cache) and torch.equal(out, generate(model, tokens, TurboQuantCache(model.config)).sequences)
 
 
 def test_offloading(model):
@@ -287,9 +265,7 @@ def test_a_compiled_forward_pass_needs_no_generate():
         cache = TurboQuantCache(model.config, FINE, **options)
         model(tokens[:, :326], past_key_values=cache)
         step = torch.compile(model, backend="aot_eager", fullgraph=bool(options))
-        logits = torch.cat(
-            [step(token, past_key_values=cache).logits for token in tokens[:, 326:].split(1, 1)], 1
-        )
+        logits = torch.cat([step(token, past_key_values=cache).logits for token in tokens[:, 326:].split(1, 1)], 1)
         assert 0 < error(logits, model(tokens).logits[:, 326:]) < 0.03
 
 
@@ -351,7 +327,6 @@ def test_gradients_of_a_first_prompt_are_exact(model):
     tokens, weight = random_tokens(1, 300), model.model.layers[0].self_attn.k_proj.weight
     with torch.enable_grad():
         losses = [
-            model(tokens, labels=tokens, past_key_values=cache).loss
-            for cache in (TurboQuantCache(model.config), None)
+            model(tokens, labels=tokens, past_key_values=cache).loss for cache in (TurboQuantCache(model.config), None)
         ]
         assert error(*(torch.autograd.grad(loss, weight)[0] for loss in losses)) < 1e-4

@@ -70,9 +70,7 @@ def test_a_decode_step_is_three_launches_and_no_sync(monkeypatch, masked):
     operations = Operations()
     monkeypatch.setattr(store, "backend_for", lambda device: gpu)
     monkeypatch.setattr(attention, "backend_of", lambda layout, device: gpu)
-    monkeypatch.setattr(
-        gpu, "launch", lambda kernel, *args, **kwargs: operations.seen.append(kernel.fn.__name__)
-    )
+    monkeypatch.setattr(gpu, "launch", lambda kernel, *args, **kwargs: operations.seen.append(kernel.fn.__name__))
     token, query = vectors[:, :, :1].clone(), torch.randn(2, 4, 1, 32, device=DEVICE)
     for step in range(40):
         mask = torch.ones(2, 1, 1, 601 + step, dtype=torch.bool, device=DEVICE) if masked else None

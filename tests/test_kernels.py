@@ -40,9 +40,7 @@ class Backend:
         """A store whose last page is partly filled, and whose unused slots are all NaN."""
         store, length = Store(Recipe.load(recipe)), length or max(4 * width, 256) + 150
         for _ in range(pieces):
-            keys, values = (
-                (self.randn(batch, 2, length // pieces, width) + 1).mul(size).to(dtype) for _ in range(2)
-            )
+            keys, values = ((self.randn(batch, 2, length // pieces, width) + 1).mul(size).to(dtype) for _ in range(2))
             store.append(keys, values)
             store.settle(self.randn(batch, 2, 1, length // pieces, width))
         store.crop(store.packed_end - 37)
@@ -76,8 +74,7 @@ def decode(side, span):
     pages, parts = side.pages, []
     for split in pages.splits(1):
         vectors = (
-            reference.unpack(pages.layout, pages.words(split), torch.float64)
-            @ pages.basis(split.segment).double()
+            reference.unpack(pages.layout, pages.words(split), torch.float64) @ pages.basis(split.segment).double()
         )
         parts.append(vectors + pages.page_means(split)[..., : pages.layout.width])
     dense = torch.cat([torch.cat(parts, 2)[:, :, : pages.end], side.window(pages.end, span.length)], 2)
@@ -100,9 +97,7 @@ def test_reading_kernels_on_every_kind_of_layout(backend, name):
     keys, values = (decode(side, span) for side in store.sides)
     folded, weights = query.view(1, 2, 3, width), backend.randn(1, 2, 3, store.length) * 50
     backend.close(composed.logits(backend.kernels, store.sides[0], span, folded), folded.double() @ keys.mT)
-    backend.close(
-        composed.weighted_sum(backend.kernels, store.sides[1], span, weights), weights.double() @ values
-    )
+    backend.close(composed.weighted_sum(backend.kernels, store.sides[1], span, weights), weights.double() @ values)
     backend.close(composed.dequantize(backend.kernels, store.sides[0], span), keys)
 
 
@@ -139,9 +134,7 @@ def test_a_span_that_starts_inside_the_pages(backend, offset):
     )
 
 
-@pytest.mark.parametrize(
-    ("dtype", "size"), [(torch.bfloat16, 1e5), (torch.float16, 300), (torch.bfloat16, 1e-6)]
-)
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 1e5), (torch.float16, 300), (torch.bfloat16, 1e-6)])
 def test_half_precision_at_the_ends_of_its_range(backend, dtype, size):
     store = backend.store("default", 32, dtype=dtype, size=size)
     backend.check_attention(
@@ -192,8 +185,7 @@ def test_encode_writes_float64s_codes_and_only_its_own_slots(backend, name):
         assert (slots[..., :offset] == 0x1234).all() and (slots[..., offset + count :] == 0x1234).all()
         # A coordinate on a cell's edge may round either way.
         decoded, wanted = (
-            reference.unpack(pages.layout, words)[:, :, offset : offset + count]
-            for words in (actual, expected)
+            reference.unpack(pages.layout, words)[:, :, offset : offset + count] for words in (actual, expected)
         )
         assert (decoded != wanted).any(-1).float().mean() < 0.04
         assert error(decoded, wanted) < 0.02 and not decoded[0, 0, 3].any()
@@ -224,9 +216,7 @@ def test_offsets_beyond_32_bits(backend):
     # On a CPU the pages between the two rows are never touched, and cost nothing.
     stride = 2**31 + 64
     mask = torch.empty(stride + store.length, dtype=torch.bool, device=backend.device)
-    mask = mask.as_strided((2, 1, 1, store.length), (stride, 0, 0, 1)).copy_(
-        backend.randn(2, 1, 1, store.length) > 0
-    )
+    mask = mask.as_strided((2, 1, 1, store.length), (stride, 0, 0, 1)).copy_(backend.randn(2, 1, 1, store.length) > 0)
     backend.check_attention(store, backend.randn(2, 2, 1, 32), mask)
 
 

@@ -30,14 +30,8 @@ def mean_kl(model, window, recipes, prefill, step, last=256):
 @pytest.mark.parametrize("text", [PROSE, CODE], ids=["prose", "code"])
 def test_the_presets_keep_their_kl(smollm, text):
     model, tokenizer = smollm
-    found = mean_kl(
-        model, tokens_of(tokenizer, text, 2048)[0], ["quality", "default", "compact", "paper"], 1792, 16
-    )
-    assert (
-        0 < found["quality"] < 0.0025
-        and found["default"] < 0.005
-        and found["compact"] < 0.02 < found["paper"]
-    )
+    found = mean_kl(model, tokens_of(tokenizer, text, 2048)[0], ["quality", "default", "compact", "paper"], 1792, 16)
+    assert 0 < found["quality"] < 0.0025 and found["default"] < 0.005 and found["compact"] < 0.02 < found["paper"]
 
 
 def test_a_one_token_prompt_and_a_switch_from_prose_to_code(smollm):
@@ -54,9 +48,7 @@ def test_a_padded_row_is_as_faithful_as_alone(smollm, attention, request):
     row, padding = tokens_of(tokenizer, PROSE, 728), 300
     exact, cache = model(row).logits[:, 600:], TurboQuantCache(model.config, "default")
     alone = kl(exact, feed(model, row, cache, [600, *[16] * 8]))
-    pads = torch.stack([torch.full((padding,), tokenizer.eos_token_id), torch.randint(1000, (padding,))]).to(
-        DEVICE
-    )
+    pads = torch.stack([torch.full((padding,), tokenizer.eos_token_id), torch.randint(1000, (padding,))]).to(DEVICE)
     batch = torch.cat([pads, row.expand(2, -1)], 1)
     mask = (torch.arange(batch.shape[1], device=DEVICE) >= padding).long().expand(2, -1)
     padded = feed(model, batch, TurboQuantCache(model.config, "default"), [900, *[16] * 8], mask)

@@ -43,16 +43,11 @@ def rewrite(path, change):
 def test_a_new_process_continues_through_a_refit_with_the_same_logits(saved, tmp_path):
     model, cache, path = saved
     python("-c", CONTINUE, path, tmp_path / "logits")
-    assert (
-        error(torch.load(tmp_path / "logits"), feed(model, random_tokens(2, 1400), cache, [1, 1390, 9]))
-        < 1e-5
-    )
+    assert error(torch.load(tmp_path / "logits"), feed(model, random_tokens(2, 1400), cache, [1, 1390, 9])) < 1e-5
 
 
 @pytest.mark.parametrize("length", [0, 20, 400])
-@pytest.mark.parametrize(
-    "recipe", ["paper-2.5", "polar", Recipe(value_bits="exact", layers={1: {"key_bits": [5, 2]}})]
-)
+@pytest.mark.parametrize("recipe", ["paper-2.5", "polar", Recipe(value_bits="exact", layers={1: {"key_bits": [5, 2]}})])
 def test_every_kind_of_recipe_round_trips(tmp_path, recipe, length):
     model = tiny_model(dtype=torch.bfloat16)
     cache = TurboQuantCache(model.config, recipe)
@@ -71,10 +66,7 @@ def test_a_file_of_format_1_decodes_as_it_did_when_written():
     cache = TurboQuantCache.load(DATA / "format-1.safetensors", config, device=DEVICE)
     for index, expected in enumerate(json.loads((DATA / "format-1.json").read_text())):
         layer = cache.layers[index]
-        assert (
-            error(torch.stack([layer.keys, layer.values])[:, 0, 0, 5::60].cpu(), torch.tensor(expected))
-            < 5e-3
-        )
+        assert error(torch.stack([layer.keys, layer.values])[:, 0, 0, 5::60].cpu(), torch.tensor(expected)) < 5e-3
     assert all(row.packed for row in cache.layer_reports())
 
 
@@ -107,9 +99,7 @@ def test_a_truncated_file(saved, kept):
         (lambda tensors, metadata: metadata.update(format="pt"), "not a saved TurboQuantCache"),
         (lambda tensors, metadata: tensors.pop("layers.1.keys.means"), "damaged"),
         (
-            lambda tensors, metadata: tensors.update(
-                {"layers.0.keys.words": tensors["layers.0.keys.words"][1:]}
-            ),
+            lambda tensors, metadata: tensors.update({"layers.0.keys.words": tensors["layers.0.keys.words"][1:]}),
             "contradicts",
         ),
         (lambda tensors, metadata: tensors["layers.0.keys.choices"].fill_(2), "a basis that it lacks"),

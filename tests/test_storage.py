@@ -17,11 +17,7 @@ from turboquant_hf import TurboQuantCache
 
 
 def one_layer(width, heads=2, group=1):
-    sizes = {
-        "num_attention_heads": heads * group,
-        "num_key_value_heads": heads,
-        "hidden_size": heads * group * width,
-    }
+    sizes = {"num_attention_heads": heads * group, "num_key_value_heads": heads, "hidden_size": heads * group * width}
     return tiny_config(num_hidden_layers=1, head_dim=width, **sizes)
 
 
@@ -38,10 +34,7 @@ def randn(*shape, dtype=torch.float32):
 @pytest.mark.parametrize("chunk", [32768, 512])
 @pytest.mark.parametrize(("preset", "ratio"), [("quality", 3.4), ("default", 4.0), ("compact", 6.0)])
 def test_ratio_at_width_128_and_32768_tokens(preset, ratio, chunk):
-    cache, vectors = (
-        TurboQuantCache(one_layer(128, heads=4), preset),
-        randn(1, 4, chunk, 128, dtype=torch.bfloat16),
-    )
+    cache, vectors = (TurboQuantCache(one_layer(128, heads=4), preset), randn(1, 4, chunk, 128, dtype=torch.bfloat16))
     for _ in range(32768 // chunk):
         fill(cache, vectors, group=1 if chunk > 512 else 4)
     assert 4 * 32768 * 512 / cache.nbytes >= ratio
@@ -51,11 +44,7 @@ def test_nbytes_misses_no_tensor():
     def live():
         gc.collect()
         plain = (x for x in gc.get_objects() if type(x) is torch.Tensor)
-        return {
-            x.untyped_storage().data_ptr(): x.untyped_storage().nbytes()
-            for x in plain
-            if x.device.type == DEVICE
-        }
+        return {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in plain if x.device.type == DEVICE}
 
     vectors = randn(2, 2, 700, 48)
     fill(TurboQuantCache(one_layer(48)), vectors)  # makes the constants that all caches share
@@ -143,8 +132,7 @@ def test_a_large_key_bias_and_huge_channels_that_queries_ignore():
         cache = TurboQuantCache(one_layer(64), recipe)
         attend(cache, keys[:, :, :-1], values[:, :, :-1], query[:, :, :-1])
         return error(
-            attend(cache, keys[:, :, -1:], values[:, :, -1:], query[:, :, -1:]),
-            sdpa(query[:, :, -1:], keys, values),
+            attend(cache, keys[:, :, -1:], values[:, :, -1:], query[:, :, -1:]), sdpa(query[:, :, -1:], keys, values)
         )
 
     assert loss("default") < 0.3 and loss("paper") > 1
@@ -196,10 +184,7 @@ class CacheAgainstTensors(RuleBasedStateMachine):
 
     @initialize(max_cache_len=st.sampled_from([None, 8192]))
     def start(self, max_cache_len):
-        self.cache, self.pair = (
-            TurboQuantCache(self.config, FINE, max_cache_len=max_cache_len),
-            randn(2, 2, 2, 0, 16),
-        )
+        self.cache, self.pair = (TurboQuantCache(self.config, FINE, max_cache_len=max_cache_len), randn(2, 2, 2, 0, 16))
         self.append(400)
 
     @precondition(lambda self: self.pair.shape[3] < 7000)
@@ -219,9 +204,7 @@ class CacheAgainstTensors(RuleBasedStateMachine):
 
     @rule(data=st.data(), method=st.sampled_from(["reorder_cache", "batch_select_indices"]))
     def choose_rows(self, data, method):
-        rows = torch.tensor(
-            data.draw(st.lists(st.integers(0, self.pair.shape[1] - 1), min_size=1, max_size=3))
-        )
+        rows = torch.tensor(data.draw(st.lists(st.integers(0, self.pair.shape[1] - 1), min_size=1, max_size=3)))
         getattr(self.cache, method)(rows)
         self.pair = self.pair[:, rows]
 

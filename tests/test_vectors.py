@@ -39,9 +39,7 @@ def test_distortion_is_the_papers(bits, kind, width, options):
         product_error = (tq.inner_product(queries, packed) - queries @ x.T).square().mean() * width
         results.append([float((tq.decompress(packed) - x).square().sum(1).mean()), float(product_error)])
     mse, product_error = np.mean(results, 0)
-    assert mse == pytest.approx(MSE[bits], rel=0.05) and product_error == pytest.approx(
-        PRODUCT_ERROR[bits], rel=0.05
-    )
+    assert mse == pytest.approx(MSE[bits], rel=0.05) and product_error == pytest.approx(PRODUCT_ERROR[bits], rel=0.05)
     assert 4**-bits < mse < 2.73 * 4**-bits
 
 
@@ -63,13 +61,8 @@ def test_qjl_is_unbiased_and_the_plain_estimate_is_not(projection):
 @pytest.mark.parametrize("codec", ["scalar", "polar"])
 def test_any_shape_as_arrays_or_tensors(width, shape, codec):
     tq, x = quantizer(width, 7, codec=codec), torch.randn(*shape, width).double()
-    restored, products = (
-        tq.decompress(tq.compress(x.numpy())),
-        tq.inner_product(np.ones((4, width)), tq.compress(x)),
-    )
-    assert isinstance(restored, np.ndarray) and torch.equal(
-        torch.from_numpy(restored), tq.decompress(tq.compress(x))
-    )
+    restored, products = (tq.decompress(tq.compress(x.numpy())), tq.inner_product(np.ones((4, width)), tq.compress(x)))
+    assert isinstance(restored, np.ndarray) and torch.equal(torch.from_numpy(restored), tq.decompress(tq.compress(x)))
     np.testing.assert_allclose(restored, x, atol=0.25)
     np.testing.assert_allclose(products, x.sum(-1).expand(4, *shape), atol=0.1 * width**0.5 + 0.1)
 
@@ -95,20 +88,13 @@ def test_compression_ratio_counts_the_bytes_held():
 
 
 def test_the_kv_cache_matches_the_vector_interface():
-    config, keys, values, query = (
-        TurboQuantConfig(64),
-        torch.randn(400, 64),
-        torch.randn(400, 64),
-        torch.randn(3, 64),
-    )
+    config, keys, values, query = (TurboQuantConfig(64), torch.randn(400, 64), torch.randn(400, 64), torch.randn(3, 64))
     cache, plain = TurboQuantKVCache(config), quantizer(64, qjl=False)
     for part in (0, 1, slice(2, 300), slice(300, 384), slice(384, 400)):
         cache.append(keys[part], values[part])
     scores = TurboQuant(config).inner_product(query, TurboQuant(config).compress(keys))
     assert len(cache) == 400 and error(cache.attention_scores(query), scores) < 1e-2
-    assert (
-        error(cache.attend(query), (scores / 8).softmax(-1) @ plain.decompress(plain.compress(values))) < 1e-2
-    )
+    assert error(cache.attend(query), (scores / 8).softmax(-1) @ plain.decompress(plain.compress(values))) < 1e-2
     assert cache.attend(query[0].numpy()).shape == (64,)
     with pytest.raises(ValueError, match="finite"):
         cache.append(keys[0], values[0] * torch.inf)

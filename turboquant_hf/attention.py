@@ -30,9 +30,7 @@ def _is_many(x: Tensor, tokens: Tokens) -> bool:
     return x.shape[1] // tokens.exact.shape[1] * x.shape[2] > MOST_PACKED_ROWS
 
 
-def _dense_attention(
-    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float
-) -> Tensor:
+def _dense_attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """SDPA in its fastest form: with each query group folded into the query axis, if the mask allows."""
     batch, query_heads, queries, _ = query.shape
     heads = keys.shape[1]
@@ -43,9 +41,7 @@ def _dense_attention(
         folded = query.reshape(batch, heads, -1, query.shape[3])
         return sdpa(folded, keys, values, mask, scale=scale).reshape(batch, query_heads, queries, -1)
     # `enable_gqa` with a mask would fall back to the kernel that builds every logit.
-    keys, values = (
-        x[:, :, None].expand(-1, -1, query_heads // heads, -1, -1).flatten(1, 2) for x in (keys, values)
-    )
+    keys, values = (x[:, :, None].expand(-1, -1, query_heads // heads, -1, -1).flatten(1, 2) for x in (keys, values))
     return sdpa(query, keys, values, mask, scale=scale)
 
 
@@ -76,18 +72,14 @@ def attend(
     kernels = backend(keys) or backend(values)
     if keys.pages and values.pages and kernels.NAME != "torch":
         return kernels.attend(keys, values, span, query, mask, scale), f"fused ({kernels.NAME})"
-    return composed.attend(
-        kernels, keys, values, span, query, mask, scale
-    ), f"packed, in steps ({kernels.NAME})"
+    return composed.attend(kernels, keys, values, span, query, mask, scale), f"packed, in steps ({kernels.NAME})"
 
 
 def product(tokens: Tokens, span: Span, left: Tensor, transposed: bool) -> tuple[Tensor, str]:
     """`left @ tokens.mT` or `left @ tokens`, for eager attention, and the name of the route taken."""
     if tokens.pages and not _is_many(left, tokens):
         step = composed.logits if transposed else composed.weighted_sum
-        return step(backend(tokens), tokens, span, left).to(
-            left.dtype
-        ), f"packed, in steps ({backend(tokens).NAME})"
+        return step(backend(tokens), tokens, span, left).to(left.dtype), f"packed, in steps ({backend(tokens).NAME})"
     dense = dequantize(tokens, span).to(left.dtype)
     folded = left.reshape(*dense.shape[:2], -1, left.shape[3]) @ (dense.mT if transposed else dense)
     return folded.reshape(*left.shape[:3], -1), "dequantized (many queries)" if tokens.pages else "exact"

@@ -36,9 +36,7 @@ def _device(text: str) -> str:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "turboquant-hf", description="A packed KV cache for Hugging Face transformers."
-    )
+    parser = argparse.ArgumentParser("turboquant-hf", description="A packed KV cache for Hugging Face transformers.")
     commands = parser.add_subparsers(dest="command", required=True)
     count = _positive(int)
 
@@ -47,27 +45,19 @@ def _parser() -> argparse.ArgumentParser:
             name, help=summary, description=summary, formatter_class=argparse.ArgumentDefaultsHelpFormatter
         )
         sub.add_argument(
-            "--device",
-            type=_device,
-            default="cuda" if torch.cuda.is_available() else "cpu",
-            help="where to run",
+            "--device", type=_device, default="cuda" if torch.cuda.is_available() else "cpu", help="where to run"
         )
         if dtype:
             sub.add_argument("--model", required=model is None, default=model, help="a hub name or a folder")
             sub.add_argument(
-                "--dtype",
-                default=dtype,
-                choices=("auto", "float32", "bfloat16", "float16"),
-                help="of the model",
+                "--dtype", default=dtype, choices=("auto", "float32", "bfloat16", "float16"), help="of the model"
             )
         return sub
 
     def takes_text(sub: Any, windows: int) -> None:
         source = sub.add_mutually_exclusive_group()
         source.add_argument(
-            "--dataset",
-            default="Salesforce/wikitext:wikitext-2-raw-v1",
-            help="NAME or NAME:SUBSET on the hub",
+            "--dataset", default="Salesforce/wikitext:wikitext-2-raw-v1", help="NAME or NAME:SUBSET on the hub"
         )
         source.add_argument("--text", type=Path, help="a UTF-8 text, JSON Lines or Parquet file")
         sub.add_argument("--split", default="test", help="of the data set")
@@ -80,9 +70,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--cache", action="append", help=choices)
         sub.add_argument("--output", type=Path, default=Path("runs") / name, help="the run's folder")
 
-    sub = command(
-        "demo", "find a fact in a long text, with the plain cache and with ours", "auto", _DEMO_MODEL
-    )
+    sub = command("demo", "find a fact in a long text, with the plain cache and with ours", "auto", _DEMO_MODEL)
     sub.add_argument("--tokens", type=count, help="the text's length; 4096 if the model allows")
     sub.add_argument("--recipe", default="auto", help="a preset or a recipe file")
 
@@ -91,18 +79,15 @@ def _parser() -> argparse.ArgumentParser:
     sub = command("perplexity", "perplexity and KL from the exact cache, through each cache", "float32")
     takes_text(sub, 8)
     compares(sub, "perplexity")
-    sub.add_argument(
-        "--prefill", type=count, help="tokens of a window before scoring starts; all but 256, or half"
-    )
+    sub.add_argument("--prefill", type=count, help="tokens of a window before scoring starts; all but 256, or half")
+    sub.add_argument("--attention", help="an attn_implementation; the model's default if left out")
     sub.add_argument("--step", type=count, default=8, help="tokens fed at a time")
 
     sub = command("needle", "retrieval over a grid of lengths and depths, through generate()", "auto")
     compares(sub, "needle")
     sub.add_argument("--task", action="append", choices=_TASKS, help="repeatable; single if left out")
     sub.add_argument("--lengths", type=count, nargs="+", default=[1000, 2000], help="contexts, in tokens")
-    sub.add_argument(
-        "--depths", type=float, nargs="+", default=[0.0, 0.25, 0.5, 0.75, 1.0], help="0 is the start"
-    )
+    sub.add_argument("--depths", type=float, nargs="+", default=[0.0, 0.25, 0.5, 0.75, 1.0], help="0 is the start")
     sub.add_argument("--samples", type=count, default=2, help="for each length and depth")
     sub.add_argument("--seed", type=int, default=0, help="of the haystacks")
     sub.add_argument("--question-after", action="store_true", help="ask only once the haystack is packed")
@@ -120,12 +105,8 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--only", default="", help="run the cases whose name contains this")
     sub.add_argument("--output", type=Path, default=Path("runs/bench"), help="the run's folder")
 
-    sub = commands.add_parser(
-        "kernels", help="compile the Triton kernels with no GPU, and report what they cost"
-    )
-    sub.add_argument(
-        "--target", action="append", choices=("sm_80", "sm_89", "sm_90", "gfx942"), help="repeatable"
-    )
+    sub = commands.add_parser("kernels", help="compile the Triton kernels with no GPU, and report what they cost")
+    sub.add_argument("--target", action="append", choices=("sm_80", "sm_89", "sm_90", "gfx942"), help="repeatable")
     sub.add_argument("--recipe", default="default")
     sub.add_argument("--width", type=count, default=128, help="of a head")
     sub.add_argument("--masked", action="store_true", help="with a padding mask")

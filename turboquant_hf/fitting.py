@@ -29,9 +29,7 @@ def second_moment(vectors: Tensor, valid: Tensor) -> Tensor:
         torch.eye(width, device=vectors.device, dtype=torch.float32),
     )
     scarcity = (width / (width + 4 * count)) ** 2
-    moment = (
-        torch.lerp(moment, diagonal, (_SHRINKAGE + scarcity).clamp_max(1)) + (_FLOOR + scarcity**3) * identity
-    )
+    moment = torch.lerp(moment, diagonal, (_SHRINKAGE + scarcity).clamp_max(1)) + (_FLOOR + scarcity**3) * identity
     return moment.where((size > 1e-30) & size.isfinite(), identity)
 
 
@@ -64,9 +62,7 @@ def shared_basis(layout: Layout, seed: int, device: torch.device) -> tuple[Tenso
 def outlier_basis(layout: Layout, moment: Tensor, seed: int) -> tuple[Tensor, Tensor]:
     """The published split: channels in order of size, so that the largest fall in the widest group."""
     sizes = torch.nn.functional.pad(moment.diagonal(dim1=2, dim2=3), (0, layout.padded - layout.width))
-    order = torch.eye(layout.padded, device=moment.device, dtype=torch.float32)[
-        sizes.argsort(-1, descending=True)
-    ]
+    order = torch.eye(layout.padded, device=moment.device, dtype=torch.float32)[sizes.argsort(-1, descending=True)]
     return _finish(layout, order, seed), torch.ones_like(sizes)
 
 
@@ -83,9 +79,7 @@ def fitted_basis(layout: Layout, keys: Tensor, queries: Tensor | None, seed: int
     root = identity if queries is None else torch.linalg.cholesky_ex(queries.to(solver).double()).L
     spectrum, directions = (x.flip(-1) for x in torch.linalg.eigh(root.mT @ keys @ root))
     variances = (spectrum / spectrum[..., :1]).clamp_min(1e-14).sqrt()
-    basis = torch.linalg.solve_triangular(
-        root, directions.mT * variances.sqrt()[..., None], upper=False, left=False
-    )
+    basis = torch.linalg.solve_triangular(root, directions.mT * variances.sqrt()[..., None], upper=False, left=False)
 
     # Channels that pad the width are always zero, and only keep the basis square.
     basis = torch.nn.functional.pad(basis.float(), (0, spare, 0, spare))
@@ -105,9 +99,7 @@ def encoder_for(pages: Pages, segment: int) -> Encoder:
     square = basis[:, :, : layout.padded]
     if basis.is_cpu and layout.padded > 128:
         # Once torch.set_num_threads has been called, MKL's batched LU of larger matrices fails or hangs.
-        matrix = torch.stack([torch.linalg.inv_ex(one).inverse for one in square.flatten(0, 1)]).view_as(
-            square
-        )
+        matrix = torch.stack([torch.linalg.inv_ex(one).inverse for one in square.flatten(0, 1)]).view_as(square)
     else:
         matrix = torch.linalg.inv_ex(square).inverse
     has_projection = layout.sketch and layout.method != "polar"

@@ -107,9 +107,7 @@ class Pages(Snapshot):
     def splits(self, most: int, start: int = 0) -> list[Split]:
         """The pages in use from page `start` on, cut evenly into runs of at most `most`."""
         splits = []
-        for segment, (page, stop) in enumerate(
-            zip(self.starts, (*self.starts[1:], pages_for(self.end)), strict=True)
-        ):
+        for segment, (page, stop) in enumerate(zip(self.starts, (*self.starts[1:], pages_for(self.end)), strict=True)):
             page = max(page, self.first, start)
             for remaining in range(-(-(stop - page) // most), 0, -1):
                 splits.append(Split(page, (stop - page) // remaining, segment))

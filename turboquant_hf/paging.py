@@ -26,8 +26,7 @@ def mean(vectors: Tensor, valid: Tensor, layout: Layout) -> Tensor:
 def _page_means(vectors: Tensor, valid: Tensor, layout: Layout) -> Tensor:
     blocks = zip(vectors.split(_ENCODE_BLOCK * PAGE, 2), valid.split(_ENCODE_BLOCK * PAGE, 1), strict=True)
     return torch.cat(
-        [mean(x.unflatten(2, (-1, PAGE)), counted.unflatten(1, (-1, PAGE)), layout) for x, counted in blocks],
-        2,
+        [mean(x.unflatten(2, (-1, PAGE)), counted.unflatten(1, (-1, PAGE)), layout) for x, counted in blocks], 2
     )
 
 
@@ -47,9 +46,7 @@ def encode(pages: Pages, vectors: Tensor, valid: Tensor, slab_pages: int) -> Pag
     """Pack vectors [batch, heads, tokens, width] that follow the last token and end a page."""
     layout, start, end = pages.layout, pages.end, pages.end + vectors.shape[2]
     missing, opened = pages_for(end) - pages.slab_starts[-1], -start % PAGE
-    slabs = [
-        _slab(layout, vectors, min(slab_pages, missing - done)) for done in range(0, missing, slab_pages)
-    ]
+    slabs = [_slab(layout, vectors, min(slab_pages, missing - done)) for done in range(0, missing, slab_pages)]
     pages = replace(pages, slabs=(*pages.slabs, *slabs), end=end)
     if layout.method == "fitted" and opened < end - start:
         means = _page_means(vectors[:, :, opened:], valid[:, opened:], layout)
@@ -72,9 +69,7 @@ def keep(pages: Pages, first: int, end: int, reserved: bool) -> Pages:
     if not reserved:
         # Part of a slab would keep all of it alive, so it is copied.
         parts = (words for _, words in pages.stretches(first, stop))
-        slabs = tuple(
-            words if words.nbytes == words.untyped_storage().nbytes() else words.clone() for words in parts
-        )
+        slabs = tuple(words if words.nbytes == words.untyped_storage().nbytes() else words.clone() for words in parts)
     low = sum(start <= first for start in pages.starts) - 1
     segments = slice(low, max(sum(start < stop for start in pages.starts), low + 1))
     kept = slice(first - pages.first, stop - pages.first) if pages.layout.method == "fitted" else segments
@@ -95,9 +90,7 @@ def rewindow(tokens: Tokens, start: int, length: int, capacity: int) -> Tokens:
     """The same pins, and the window's tokens from `start` on, in a new buffer with room for `capacity`."""
     batch, heads, pins = tokens.pins.shape
     moved = replace(
-        tokens,
-        exact=tokens.exact.new_empty(batch, heads, pins + capacity, tokens.exact.shape[3]),
-        start=start,
+        tokens, exact=tokens.exact.new_empty(batch, heads, pins + capacity, tokens.exact.shape[3]), start=start
     )
     moved.exact[:, :, :pins] = tokens.exact[:, :, :pins]
     if length > start:

@@ -46,9 +46,7 @@ class Candidates:
             queries.valid[:, None].float() / queries.valid.shape[1],
         )
         for head in range(vectors.shape[1]):  # one at a time, since a long prompt has many candidates
-            logits = bias[:, head, None].baddbmm(
-                queries.vectors[:, head], vectors[:, head].float().mT, alpha=scale
-            )
+            logits = bias[:, head, None].baddbmm(queries.vectors[:, head], vectors[:, head].float().mT, alpha=scale)
             scores[:, head, None] = (shares @ logits.softmax(-1)).nan_to_num()
         return scores
 
@@ -63,9 +61,7 @@ class Candidates:
             scores[..., : self.held] = (scores[..., : self.held] + earlier) / 2
         scores[..., self.held :].masked_fill_(is_first[:, None, self.start : self.end], torch.inf)
         scores, sources = scores.masked_fill(~self.usable, -torch.inf).topk(count)
-        return Pins(
-            self.positions.gather(2, sources).masked_fill(scores < 0, -1), sources, scores.clamp_min(0)
-        )
+        return Pins(self.positions.gather(2, sources).masked_fill(scores < 0, -1), sources, scores.clamp_min(0))
 
 
 def gather(vectors: Tensor, index: Tensor) -> Tensor:

@@ -36,9 +36,7 @@ class QueryLog:
             return
         kept = query[:, :, :, positions[0] - length :: positions.step]
         # A decode step's query can usually be kept as it is, which saves a launch.
-        self.entries.append(
-            (kept.clone() if kept.nbytes < kept.untyped_storage().nbytes() else kept, positions)
-        )
+        self.entries.append((kept.clone() if kept.nbytes < kept.untyped_storage().nbytes() else kept, positions))
         excess = sum(len(logged) for _, logged in self.entries) - most
         # Trimming an entry would be a launch too, so one goes whole, once half of it is stale.
         while 2 * excess >= len(self.entries[0][1]):
@@ -59,16 +57,11 @@ class QueryLog:
             return None
         group = entries[-1][0].shape[2]
         latest = slice(-max(most // group, 1) * (1 + spread), None)
-        entries = [
-            (kept[:, :, :, latest], logged[latest]) for kept, logged in entries if kept.shape[2] == group
-        ]
+        entries = [(kept[:, :, :, latest], logged[latest]) for kept, logged in entries if kept.shape[2] == group]
         vectors = torch.cat([kept.float() for kept, _ in entries], 3)[:, :, :, latest]
         positions = [position for _, logged in entries for position in logged][latest]
         return Sample(vectors.flatten(2, 3), valid[:, positions].repeat(1, group))
 
     def crop(self, length: int) -> None:
-        cut = (
-            (kept, range(logged.start, min(logged.stop, length), logged.step))
-            for kept, logged in self.entries
-        )
+        cut = ((kept, range(logged.start, min(logged.stop, length), logged.step)) for kept, logged in self.entries)
         self.entries = [(kept[:, :, :, : len(logged)], logged) for kept, logged in cut if logged]

@@ -117,18 +117,14 @@ class Recipe:
 
     def check_layers(self, count: int) -> None:
         if missing := [index for index in self.layers if not 0 <= index < count]:
-            raise RecipeError(
-                f"{self.name}: layers: the model has layers 0 to {count - 1}, and no layer {missing[0]}"
-            )
+            raise RecipeError(f"{self.name}: layers: the model has layers 0 to {count - 1}, and no layer {missing[0]}")
 
     def key_layout(self, width: int, extra_bits: int = 0) -> Layout | None:
         """None for keys that stay exact. An index and its error sign are one code, of at most 8 bits."""
         if self.key_bits == "exact":
             return None
         if self.method == "polar":
-            return Layout(
-                width, spread_bits(_shares(self.key_bits), width), "polar", self.key_signs == "error"
-            )
+            return Layout(width, spread_bits(_shares(self.key_bits), width), "polar", self.key_signs == "error")
         extra_bits = (self.key_signs == "error") + extra_bits * (self.method == "fitted")
         shares = [min(bits + extra_bits, MAX_BITS) for bits in _shares(self.key_bits)]
         return Layout(width, spread_bits(shares, width), self.method, self.key_signs == "qjl")
@@ -136,9 +132,7 @@ class Recipe:
     def value_layout(self, width: int) -> Layout | None:
         method: Method = "centred" if self.method == "fitted" else self.method
         return (
-            None
-            if self.value_bits == "exact"
-            else Layout(width, spread_bits(_shares(self.value_bits), width), method)
+            None if self.value_bits == "exact" else Layout(width, spread_bits(_shares(self.value_bits), width), method)
         )
 
 
@@ -162,13 +156,9 @@ def _read(path: Path) -> Any:
 def _load(source: str, folder: Path, children: tuple[Path, ...]) -> Recipe:
     path = _shipped().get(source.lower()) or folder / Path(source).expanduser()
     if not path.is_file():
-        raise RecipeError(
-            f"unknown recipe {source!r}: no such file, and the presets are {', '.join(presets())}"
-        )
+        raise RecipeError(f"unknown recipe {source!r}: no such file, and the presets are {', '.join(presets())}")
     if path.resolve() in children:
-        raise RecipeError(
-            f"a cycle returns to {path}; a chain must end in a preset or a file that extends nothing"
-        )
+        raise RecipeError(f"a cycle returns to {path}; a chain must end in a preset or a file that extends nothing")
     with _blame(str(path)):
         settings = _read(path)
         _check_keys(settings, ["extends", "match", *_ALLOWED])

@@ -35,9 +35,7 @@ def _hadamard_matrix(size: int) -> torch.Tensor:
     """Sylvester's matrix, scaled to be orthogonal."""
     if size == 1:
         return torch.ones(1, 1, dtype=torch.float64)
-    return torch.kron(
-        torch.tensor([[1.0, 1.0], [1.0, -1.0]]).double() / math.sqrt(2), _hadamard_matrix(size // 2)
-    )
+    return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]).double() / math.sqrt(2), _hadamard_matrix(size // 2))
 
 
 def _hadamard(x: torch.Tensor) -> torch.Tensor:

@@ -46,9 +46,7 @@ def open_segment(
     """
     layout, is_first = pages.layout, not pages.starts
     carried = pages.choices.new_zeros(len(typical), 1) if is_first else pages.choices[:, -1:]
-    pages = replace(
-        pages, starts=(*pages.starts, pages.end // PAGE), choices=torch.cat([pages.choices, carried], 1)
-    )
+    pages = replace(pages, starts=(*pages.starts, pages.end // PAGE), choices=torch.cat([pages.choices, carried], 1))
     if layout.method == "fitted":
         query_moment = fitting.second_moment(queries.vectors[rows], queries.valid[rows]) if queries else None
         key_moment = _covariance(side, layout, span, typical)[rows]
@@ -62,7 +60,5 @@ def open_segment(
         means = pages.means[:, :, -1:].index_copy(0, rows, means[rows])
     pages = replace(pages, means=torch.cat([pages.means, means], 2))
     if layout.method == "published" and len(layout.index_groups) > 1:
-        return _with_bases(
-            pages, fitting.outlier_basis(layout, fitting.second_moment(vectors, valid), seed), rows
-        )
+        return _with_bases(pages, fitting.outlier_basis(layout, fitting.second_moment(vectors, valid), seed), rows)
     return _with_bases(pages, fitting.shared_basis(layout, seed, rows.device), rows) if is_first else pages

@@ -27,16 +27,9 @@ def check_kernels(device: torch.device, backend: ModuleType | None = None) -> li
     backend, rows = backend or backend_for(device), list[dict[str, object]]()
     generator = torch.Generator().manual_seed(0)
     precise = torch.float64 if device.type in ("cpu", "cuda") else torch.float32
-    for preset, width in (
-        ("default", 128),
-        ("quality", 64),
-        ("compact", 80),
-        ("paper", 128),
-        ("paper-2.5", 64),
-    ):
+    for preset, width in (("default", 128), ("quality", 64), ("compact", 80), ("paper", 128), ("paper-2.5", 64)):
         keys, values, query = (
-            torch.randn(2, heads, n, width, generator=generator).to(device)
-            for heads, n in ((2, 700), (2, 700), (6, 2))
+            torch.randn(2, heads, n, width, generator=generator).to(device) for heads, n in ((2, 700), (2, 700), (6, 2))
         )
         mask = (torch.rand(2, 1, 2, 700, generator=generator) > 0.2).to(device)
         store = Store(Recipe.load(preset))
@@ -58,9 +51,7 @@ def check_kernels(device: torch.device, backend: ModuleType | None = None) -> li
         encoder = fitting.encoder_for(pages, 0)
         means = pages.page_means(pages.splits(pages.count)[0])
         reference.encode(pages.layout, keys[:, :, : pages.end] + 2, means, encoder, pages.slabs[0], 0)
-        distortion = relative_error(
-            composed.dequantize(reference, replace(side, pages=pages), span), keys + 2
-        )
+        distortion = relative_error(composed.dequantize(reference, replace(side, pages=pages), span), keys + 2)
         errors["encode"] = abs(relative_error(decoded, keys + 2) / distortion - 1)
         rows += [
             {"preset": preset, "width": width, "kernel": name, "error": error, "passed": error < TOLERANCE}
@@ -82,9 +73,7 @@ def run_self_test(dimension: int = 128, bits: int = 3, count: int = 2000, seed: 
     quantizer = TurboQuant(TurboQuantConfig(dimension, bits, seed=seed))
     restored = quantizer.decompress(quantizer.compress(x))
     pairs = zip(queries.split(256), x.split(256), strict=True)
-    estimates = torch.cat(
-        [quantizer.inner_product(q, quantizer.compress(part)).diagonal() for q, part in pairs]
-    )
+    estimates = torch.cat([quantizer.inner_product(q, quantizer.compress(part)).diagonal() for q, part in pairs])
     true = (queries * x).sum(-1)
     return {
         "mse": float((restored - x).square().sum(-1).mean()),

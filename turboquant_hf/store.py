@@ -75,12 +75,7 @@ class Store:
             found = (new.shape[0], new.shape[1], new.shape[3], new.dtype, new.device)
             expected = (held.shape[0], held.shape[1], held.shape[3], held.dtype, held.device)
             if found != expected:
-                facts = zip(
-                    ("batch size", "head count", "head width", "dtype", "device"),
-                    found,
-                    expected,
-                    strict=True,
-                )
+                facts = zip(("batch size", "head count", "head width", "dtype", "device"), found, expected, strict=True)
                 fact, now, before = next(entry for entry in facts if entry[1] != entry[2])
                 raise ValueError(
                     f"the cache holds {name} of {fact} {before}, and was given {now}; "
@@ -96,8 +91,7 @@ class Store:
         if not self.sides or any(side.slot(length) > side.exact.shape[2] for side in self.sides):
             with bookkeeping(keys.device):
                 sides = self.sides or [
-                    Tokens(x[:, :, :0], x.new_empty(*x.shape[:2], 0, dtype=torch.int32), 0)
-                    for x in (keys, values)
+                    Tokens(x[:, :, :0], x.new_empty(*x.shape[:2], 0, dtype=torch.int32), 0) for x in (keys, values)
                 ]
                 self.sides = tuple(self._with_room(side, side.start, length) for side in sides)
         backend_for(keys.device).append(*self.sides, keys.detach(), values.detach(), self.length)
@@ -126,9 +120,7 @@ class Store:
         if self.recipe.key_bits == self.recipe.value_bits == "exact":
             return torch.inf
         # A sliding layer may hold two bases for as long as it lives.
-        if self.sliding_window and self.sliding_window < max(
-            EARLIEST_FIT, 4 * width, self.recipe.window + PAGE
-        ):
+        if self.sliding_window and self.sliding_window < max(EARLIEST_FIT, 4 * width, self.recipe.window + PAGE):
             return torch.inf
         return min(max(4 * width, EARLIEST_FIT), LATEST_FIT)
 
@@ -192,9 +184,7 @@ class Store:
 
         def encode(side: Tokens, pages: Pages, stop: int) -> Pages:
             slab_pages = 1 if self.sliding_window else stop  # so that eviction copies nothing
-            return paging.encode(
-                pages, side.window(pages.end, stop), typical[:, pages.end : stop], slab_pages
-            )
+            return paging.encode(pages, side.window(pages.end, stop), typical[:, pages.end : stop], slab_pages)
 
         def packed(side: Tokens, layout: Layout, queries: Sample | None) -> Tokens:
             pages = side.pages or paging.no_pages(layout, side.exact, self.reserve)
@@ -215,9 +205,7 @@ class Store:
     def _choose_pins(self, end: int, query: Tensor | None, valid: Tensor, is_first: Tensor) -> pinning.Pins:
         keys, values = self.sides
         candidates = pinning.Candidates((keys if keys.pages else values).pins, self.packed_end, end, valid)
-        if self.recipe.pinned and (
-            sample := self.queries.sample(query, valid, 3 * _PIN_QUERIES, spread=False)
-        ):
+        if self.recipe.pinned and (sample := self.queries.sample(query, valid, 3 * _PIN_QUERIES, spread=False)):
             scores = candidates.attention(keys, sample, self.queries.scale)
         else:
             scores = candidates.quietness(values)
@@ -284,8 +272,7 @@ class Store:
             self.sides = tuple(paging.map_tensors(side, change) for side in self.sides)
             self.queries.entries = [(change(kept, 0), logged) for kept, logged in self.queries.entries]
             self.valid_packed, self.fitted_on, self.pin_scores = (
-                None if x is None else change(x, 0)
-                for x in (self.valid_packed, self.fitted_on, self.pin_scores)
+                None if x is None else change(x, 0) for x in (self.valid_packed, self.fitted_on, self.pin_scores)
             )
 
     def select(self, rows: Tensor) -> None:

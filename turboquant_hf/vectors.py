@@ -38,14 +38,8 @@ class TurboQuantConfig:
         ranges = {"dimension": range(1, 2**20 + 1), "bits": range(1, MAX_BITS + 1), "seed": range(2**32)}
         for name, allowed in ranges.items():
             value = getattr(self, name)
-            if (
-                not isinstance(value, int | np.integer)
-                or isinstance(value, bool)
-                or int(value) not in allowed
-            ):
-                raise ValueError(
-                    f"{name} must be a whole number from {allowed[0]} to {allowed[-1]}, not {value!r}"
-                )
+            if not isinstance(value, int | np.integer) or isinstance(value, bool) or int(value) not in allowed:
+                raise ValueError(f"{name} must be a whole number from {allowed[0]} to {allowed[-1]}, not {value!r}")
         choices = {
             "rotation": ("dense", "hadamard"),
             "projection": ("gaussian", "rademacher"),
@@ -53,13 +47,9 @@ class TurboQuantConfig:
         }
         for name, options in choices.items():
             if getattr(self, name) not in options:
-                raise ValueError(
-                    f"{name} must be {options[0]!r} or {options[1]!r}, not {getattr(self, name)!r}"
-                )
+                raise ValueError(f"{name} must be {options[0]!r} or {options[1]!r}, not {getattr(self, name)!r}")
         if self.dimension > _MOST_DENSE and (self.rotation == "dense" or self.qjl_enabled):
-            raise ValueError(
-                f"a dimension above {_MOST_DENSE} needs rotation='hadamard' and qjl_enabled=False"
-            )
+            raise ValueError(f"a dimension above {_MOST_DENSE} needs rotation='hadamard' and qjl_enabled=False")
 
     @cached_property
     def layout(self) -> Layout:
@@ -104,13 +94,9 @@ class TurboQuant:
     def __init__(self, config: TurboQuantConfig) -> None:
         self.config, self.layout = config, config.layout
         width = self.layout.padded
-        self.rotation = (DenseRotation if config.rotation == "dense" else HadamardRotation)(
-            width, config.seed
-        )
+        self.rotation = (DenseRotation if config.rotation == "dense" else HadamardRotation)(width, config.seed)
         has_projection = config.qjl_enabled and config.codec == "scalar"
-        self.projection = (
-            generate_projection(width, config.projection, config.seed).T if has_projection else None
-        )
+        self.projection = generate_projection(width, config.projection, config.seed).T if has_projection else None
 
     def _rows(self, x: Any, name: str) -> tuple[Tensor, tuple[int, ...]]:
         """[n, dimension], and the shape that n stands for."""
@@ -173,10 +159,7 @@ class TurboQuant:
     def decompress(self, packed: PackedVectors) -> Any:
         """The reconstruction of least squared error, in the input's shape."""
         self._check(packed)
-        backend, step = (
-            backend_of(self.layout, packed.rest.device),
-            max(_BLOCK // self.layout.padded // PAGE, 1),
-        )
+        backend, step = (backend_of(self.layout, packed.rest.device), max(_BLOCK // self.layout.padded // PAGE, 1))
         out = packed.rest.new_empty(pages_for(len(packed)) * PAGE, self.layout.width, dtype=torch.float32)
         done = 0
         for words in (block for slab in packed.slabs() for block in slab.split(step)):
@@ -192,9 +175,7 @@ class TurboQuant:
             coded, factors = self._rotate(rows.to(slabs[0].device), "queries")
             coded = coded * factors
             if self.layout.sketch:
-                coded = torch.cat(
-                    [coded, coded if self.projection is None else coded @ self.projection.to(coded)], -1
-                )
+                coded = torch.cat([coded, coded if self.projection is None else coded @ self.projection.to(coded)], -1)
             scores = backend_of(self.layout, coded.device).score(
                 _as_pages(self.layout, slabs, count), coded[None, None, None]
             )
@@ -227,9 +208,7 @@ class _Growing:
             self.slabs[-1][-1, 0, 0, :, used : used + filling.shape[1]] = filling
         if words.numel():
             words = torch.nn.functional.pad(words, (0, -words.shape[1] % PAGE)).unflatten(1, (-1, PAGE))
-            self.slabs.append(
-                words.transpose(0, 1).clone(memory_format=torch.contiguous_format)[:, None, None]
-            )
+            self.slabs.append(words.transpose(0, 1).clone(memory_format=torch.contiguous_format)[:, None, None])
         self.count += len(packed)
 
 
@@ -241,13 +220,7 @@ class TurboQuantKVCache:
         self._key_codec = TurboQuant(config)
         self._value_codec = TurboQuant(
             TurboQuantConfig(
-                config.dimension,
-                config.bits,
-                False,
-                config.rotation,
-                config.projection,
-                config.codec,
-                config.seed,
+                config.dimension, config.bits, False, config.rotation, config.projection, config.codec, config.seed
             )
         )
         self._keys, self._values = _Growing(), _Growing()
@@ -269,9 +242,7 @@ class TurboQuantKVCache:
 
     def attention_scores(self, query: Vectors) -> Any:
         """The estimates of query . key, [..., tokens], before any scaling or softmax."""
-        return _like(
-            self._key_codec._scores(query, self._keys.slabs, len(self)), not isinstance(query, Tensor)
-        )
+        return _like(self._key_codec._scores(query, self._keys.slabs, len(self)), not isinstance(query, Tensor))
 
     def attend(self, query: Vectors) -> Any:
         """softmax(scores / sqrt(dimension)) @ values, in the query's shape."""
@@ -279,8 +250,6 @@ class TurboQuantKVCache:
             raise ValueError("the cache is empty: append a key and a value first")
         scores, layout = self._key_codec._scores(query, self._keys.slabs, len(self)), self._value_codec.layout
         weights = (scores / math.sqrt(layout.width)).softmax(-1).reshape(1, 1, -1, len(self))
-        sums = backend_of(layout, scores.device).accumulate(
-            _as_pages(layout, self._values.slabs, len(self)), weights
-        )
+        sums = backend_of(layout, scores.device).accumulate(_as_pages(layout, self._values.slabs, len(self)), weights)
         out = self._value_codec._unrotate(sums[0, 0]).reshape(*scores.shape[:-1], layout.width)
         return _like(out, not isinstance(query, Tensor))

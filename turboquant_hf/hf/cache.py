@@ -13,10 +13,7 @@ from turboquant_hf.hf.model import ModelFacts
 from turboquant_hf.recipe import Recipe, recipe_for_model
 
 _ATTENTION = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
-_HYBRID = (
-    cache_utils.LinearAttentionAndFullAttentionLayer,
-    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
-)
+_HYBRID = (cache_utils.LinearAttentionAndFullAttentionLayer, cache_utils.LinearAttentionAndSlidingWindowAttentionLayer)
 
 
 class TurboQuantCache(Cache):
@@ -56,12 +53,7 @@ class TurboQuantCache(Cache):
         self.recipe.check_layers(self.model.fields.get("num_hidden_layers", len(layers)))
         for index, layer in enumerate(layers):
             window = getattr(layer, "sliding_window", None)
-            args = (
-                self.recipe.for_layer(index),
-                window,
-                max_cache_len,
-                self.model.fields.get("kv_lora_rank"),
-            )
+            args = (self.recipe.for_layer(index), window, max_cache_len, self.model.fields.get("kv_lora_rank"))
             if type(layer) in _ATTENTION:
                 layers[index] = PackedLayer(*args)
             elif type(layer) in _HYBRID:
@@ -70,17 +62,13 @@ class TurboQuantCache(Cache):
                 layers[index] = others[index]
         if not any(isinstance(layer, PackedLayer) for layer in layers):
             kinds = ", ".join(sorted({type(layer).__name__ for layer in layers})) or "none"
-            raise ValueError(
-                f"a {config.model_type} model has no attention layer to pack (its cache layers: {kinds})"
-            )
+            raise ValueError(f"a {config.model_type} model has no attention layer to pack (its cache layers: {kinds})")
         # Without a GPU everything is on the CPU already.
         Cache.__init__(
             self, layers, offloading=offloading and torch.cuda.is_available(), offload_only_non_sliding=False
         )
 
-    def update(
-        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> Any:
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             if not self._max_cache_len:
                 # A cache that grows has no fixed shape to compile.
@@ -92,9 +80,7 @@ class TurboQuantCache(Cache):
             else:
                 self.crop(-key_states.shape[2])
             raise ValueError(
-                self.model.mismatch(
-                    f"it has {len(self.layers)} cache layers, and the model uses layer {layer_idx}"
-                )
+                self.model.mismatch(f"it has {len(self.layers)} cache layers, and the model uses layer {layer_idx}")
             )
         elif isinstance(self.layers[layer_idx], PackedLayer) and not self.layers[layer_idx].is_initialized:
             self.model.check(key_states)

@@ -26,9 +26,7 @@ def register(layer: Any) -> Tensor:
 
 
 def _operator(name: str, changes: tuple[str, ...] = ("counter",)) -> Any:
-    return torch.library.custom_op(
-        f"turboquant_hf::{name}", mutates_args=changes, tags=(torch.Tag.cudagraph_unsafe,)
-    )
+    return torch.library.custom_op(f"turboquant_hf::{name}", mutates_args=changes, tags=(torch.Tag.cudagraph_unsafe,))
 
 
 @_operator("append")
@@ -41,13 +39,7 @@ def append(handle: Tensor, counter: Tensor, keys: Tensor, values: Tensor) -> Non
 
 @_operator("attend")
 def _attend(
-    handle: Tensor,
-    counter: Tensor,
-    query: Tensor,
-    mask: Tensor | None,
-    scale: float,
-    causal: bool,
-    width: int,
+    handle: Tensor, counter: Tensor, query: Tensor, mask: Tensor | None, scale: float, causal: bool, width: int
 ) -> Tensor:
     # The layer may keep the query, whose buffer the graph will reuse.
     return _layers[int(handle)].compiled_step.attend(query.clone(), mask, scale, causal).contiguous()
@@ -68,9 +60,7 @@ append.register_fake(lambda handle, counter, keys, values: None)
 _attend.register_fake(
     lambda handle, counter, query, mask, scale, causal, width: query.new_empty(*query.shape[:3], width)
 )
-_product.register_fake(
-    lambda handle, counter, left, side, size, width: left.new_empty(*left.shape[:3], width)
-)
+_product.register_fake(lambda handle, counter, left, side, size, width: left.new_empty(*left.shape[:3], width))
 _dense.register_fake(lambda handle, counter, side, shape, dtype: counter.new_empty(shape, dtype=dtype))
 
 
@@ -87,9 +77,7 @@ class TracedStep:
         return _attend(self.handle, self.counter, query, mask, scale, causal, self.value_width)
 
     def product(self, left: Tensor, side: int, size: int) -> Tensor:
-        return _product(
-            self.handle, self.counter, left, side, size, size if side == KEYS else self.value_width
-        )
+        return _product(self.handle, self.counter, left, side, size, size if side == KEYS else self.value_width)
 
     def dense(self, side: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return _dense(self.handle, self.counter, side, list(shape), dtype)
@@ -99,14 +87,7 @@ class TracedTensor(StandIn):
     """A stand-in that is a plain object, which Dynamo traces away."""
 
     def __init__(
-        self,
-        step: Any,
-        side: int,
-        stored: Any,
-        shape: Any,
-        transposed: bool,
-        dtype: torch.dtype,
-        device: torch.device,
+        self, step: Any, side: int, stored: Any, shape: Any, transposed: bool, dtype: torch.dtype, device: torch.device
     ) -> None:
         self.step, self.side, self.stored, self.shape = step, side, stored, shape
         self.transposed, self.dtype, self.device = transposed, dtype, device

@@ -5,11 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import (
-    CacheLayerMixin,
-    LinearAttentionAndFullAttentionLayer,
-    LinearAttentionLayer,
-)
+from transformers.cache_utils import CacheLayerMixin, LinearAttentionAndFullAttentionLayer, LinearAttentionLayer
 
 from turboquant_hf import attention
 from turboquant_hf.hf import compiled
@@ -80,9 +76,7 @@ class PackedLayer(CacheLayerMixin):
         store.append(keys, values)
         return EagerStep(self, keys, values)
 
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *args: Any, lazy: bool = True, **kwargs: Any
-    ) -> Any:
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, lazy: bool = True, **kwargs: Any) -> Any:
         """With `lazy` false, the tensors returned are real, and the model's queries go unseen."""
         step: Any
         size = self.max_cache_len or self.get_mask_sizes(key_states.shape[2])[0]
@@ -91,10 +85,7 @@ class PackedLayer(CacheLayerMixin):
             self.counter = self.counter.to(key_states.device)
         if torch.compiler.is_compiling():
             compiled.append(self.handle, self.counter, key_states, value_states)
-            kind, step = (
-                compiled.TracedTensor,
-                compiled.TracedStep(self.handle, self.counter, value_states.shape[3]),
-            )
+            kind, step = (compiled.TracedTensor, compiled.TracedStep(self.handle, self.counter, value_states.shape[3]))
         else:
             step = self.append(key_states, value_states)
             self._count()
@@ -204,9 +195,7 @@ class PackedLayer(CacheLayerMixin):
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.store.sides:
-            self.batch_select_indices(
-                torch.arange(len(self.store.sides[KEYS].exact)).repeat_interleave(repeats)
-            )
+            self.batch_select_indices(torch.arange(len(self.store.sides[KEYS].exact)).repeat_interleave(repeats))
 
 
 class PackedHybridLayer(PackedLayer, LinearAttentionAndFullAttentionLayer):

@@ -59,11 +59,7 @@ class StandIn:
         return len(self.shape) == 4 and not self.transposed
 
     def __getitem__(self, index: Any) -> Any:
-        if (
-            self._is_plain
-            and isinstance(index, tuple)
-            and all(i is None or isinstance(i, slice) for i in index)
-        ):
+        if self._is_plain and isinstance(index, tuple) and all(i is None or isinstance(i, slice) for i in index):
             if index == (_ALL, _ALL, None, _ALL, _ALL) and self.shape[1] == self.stored[1]:
                 return self._view((*self.stored[:2], 1, *self.stored[2:]))
             if len(index) == 4 and index[2] is not None and index == (_ALL, _ALL, slice(index[2].stop), _ALL):
@@ -95,19 +91,12 @@ class StandIn:
         return self
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
-        if (
-            len(args) == 1
-            and not kwargs
-            and not isinstance(args[0], Tensor)
-            and args[0] in (self.device, self.dtype)
-        ):
+        if len(args) == 1 and not kwargs and not isinstance(args[0], Tensor) and args[0] in (self.device, self.dtype):
             return self
         return self.materialize().to(*args, **kwargs)
 
     @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is scaled_dot_product_attention:
             if (result := _attention(*args, **kwargs)) is not None:
@@ -123,19 +112,11 @@ def _on_dense(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def _matches(left: Any, right: StandIn) -> bool:
-    return (
-        not isinstance(left, StandIn)
-        and left.dim() == len(right.shape) == 4
-        and left.shape[0] == right.shape[0]
-    )
+    return not isinstance(left, StandIn) and left.dim() == len(right.shape) == 4 and left.shape[0] == right.shape[0]
 
 
 def _is_attention_product(left: Any, right: Any) -> bool:
-    if (
-        not isinstance(right, StandIn)
-        or right.transposed != (right.side == KEYS)
-        or not _matches(left, right)
-    ):
+    if not isinstance(right, StandIn) or right.transposed != (right.side == KEYS) or not _matches(left, right):
         return False
     return left.shape[3] == right.shape[2] and right.shape[1] in (1, left.shape[1])
 
@@ -151,15 +132,9 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     """SDPA by way of the step, or None if this is not plain attention over one step's keys and values."""
-    if (
-        not (isinstance(key, StandIn) and isinstance(value, StandIn))
-        or key.step is not value.step
-        or dropout_p
-    ):
+    if not (isinstance(key, StandIn) and isinstance(value, StandIn)) or key.step is not value.step or dropout_p:
         return None
-    if (key.side, value.side) != (KEYS, VALUES) or not (
-        key._is_plain and value._is_plain and _matches(query, key)
-    ):
+    if (key.side, value.side) != (KEYS, VALUES) or not (key._is_plain and value._is_plain and _matches(query, key)):
         return None
     if key.shape[:3] != value.shape[:3] or key.stored[1] != value.stored[1] or query.shape[3] != key.shape[3]:
         return None
@@ -184,14 +159,7 @@ class LazyTensor(StandIn, Tensor):  # type: ignore[misc]
     device: Any = None
 
     def __new__(
-        cls,
-        step: Step,
-        side: int,
-        stored: Any,
-        shape: Any,
-        transposed: bool,
-        dtype: torch.dtype,
-        device: torch.device,
+        cls, step: Step, side: int, stored: Any, shape: Any, transposed: bool, dtype: torch.dtype, device: torch.device
     ) -> "LazyTensor":
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         self.__dict__.update(
@@ -219,15 +187,11 @@ class LazyTensor(StandIn, Tensor):  # type: ignore[misc]
         return self.shape if dim is None else self.shape[dim]
 
     @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         if writes and isinstance(args[0], cls):
-            raise RuntimeError(
-                f"{name} would change cached keys or values in place, which packed tokens cannot follow"
-            )
+            raise RuntimeError(f"{name} would change cached keys or values in place, which packed tokens cannot follow")
         if name == "__get__" and func.__self__.__name__ not in ("T", "mT", "H", "mH", "data", "real"):  # type: ignore[attr-defined]
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args)

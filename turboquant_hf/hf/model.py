@@ -41,9 +41,7 @@ class ModelFacts:
             text.num_hidden_layers = text.num_decoder_layers
         self.decoder = text
         self.fields: dict[str, Any] = text.to_dict()
-        self.fields |= {
-            alias: self.fields[name] for alias, name in text.attribute_map.items() if name in self.fields
-        }
+        self.fields |= {alias: self.fields[name] for alias, name in text.attribute_map.items() if name in self.fields}
         # A hub model has a name that means the same everywhere; a folder's name does not.
         folder = Path(config.name_or_path)
         self.hub_name = None if folder.exists() else folder.name.lower()
@@ -69,28 +67,16 @@ class ModelFacts:
         takes any field that could be meant.
         """
         if keys.dim() != 4:
-            raise ValueError(
-                f"keys must be [batch, heads, tokens, width], and this model's are {list(keys.shape)}"
-            )
+            raise ValueError(f"keys must be [batch, heads, tokens, width], and this model's are {list(keys.shape)}")
         numbers = _numbers(self.fields)
         counts = {value for name, value in numbers if name.endswith(("head", "heads"))}
-        widths = {
-            value
-            for name, value in numbers
-            if "dim" in name or name in ("d_kv", "kv_lora_rank", "kv_channels")
-        }
+        widths = {value for name, value in numbers if "dim" in name or name in ("d_kv", "kv_lora_rank", "kv_channels")}
         if not self.fields.get("head_dim"):
-            widths |= {
-                value // count for name, value in numbers if name.endswith("hidden_size") for count in counts
-            }
+            widths |= {value // count for name, value in numbers if name.endswith("hidden_size") for count in counts}
         widths.add(self.fields.get("qk_nope_head_dim", 0) + self.fields.get("qk_rope_head_dim", 0))
         is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         shards = range(1, torch.distributed.get_world_size() + 1) if is_distributed else (1,)
         if counts and keys.shape[1] > 1 and not any(keys.shape[1] * shard in counts for shard in shards):
-            raise ValueError(
-                self.mismatch(f"it has no head count that gives the model's {keys.shape[1]} KV heads")
-            )
+            raise ValueError(self.mismatch(f"it has no head count that gives the model's {keys.shape[1]} KV heads"))
         if counts and keys.shape[3] not in widths:
-            raise ValueError(
-                self.mismatch(f"it has no head width of {keys.shape[3]}, which the model's keys have")
-            )
+            raise ValueError(self.mismatch(f"it has no head width of {keys.shape[3]}, which the model's keys have"))

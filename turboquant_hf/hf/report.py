@@ -41,9 +41,7 @@ def held_tensors(value: Any) -> Iterator[Tensor]:
 def storage_bytes(layer: Any, seen: set[tuple[Any, int]]) -> int:
     """Bytes of any cache layer's allocations, leaving out those in `seen`, which is then extended."""
     held = held_tensors([layer, vars(layer)])
-    storages = {
-        (x.device, x.untyped_storage().data_ptr()): x.untyped_storage().nbytes() for x in held if x.dim()
-    }
+    storages = {(x.device, x.untyped_storage().data_ptr()): x.untyped_storage().nbytes() for x in held if x.dim()}
     total = sum(size for key, size in storages.items() if key not in seen)
     seen.update(storages)
     return total
@@ -60,9 +58,7 @@ def layer_reports(layers: Iterable[Any]) -> list[LayerReport]:
     for index, layer in enumerate(layers):
         nbytes = storage_bytes(layer, seen)
         if not isinstance(layer, PackedLayer):
-            rows.append(
-                LayerReport(index, 0, 0, 0, 0, nbytes, nbytes, f"not packed ({type(layer).__name__})")
-            )
+            rows.append(LayerReport(index, 0, 0, 0, 0, nbytes, nbytes, f"not packed ({type(layer).__name__})"))
         elif not (store := layer.store).sides:
             rows.append(LayerReport(index, 0, 0, 0, 0, nbytes, nbytes, "empty"))
         else:
@@ -71,9 +67,7 @@ def layer_reports(layers: Iterable[Any]) -> list[LayerReport]:
             exact = min(store.length - store.packed_end + pins, tokens)
             dense = sum(side.exact[:, :, :1].nbytes for side in store.sides) * tokens
             key_bits, value_bits = map(_bits, store.sides)
-            rows.append(
-                LayerReport(index, tokens - exact, exact, key_bits, value_bits, nbytes, dense, layer.path)
-            )
+            rows.append(LayerReport(index, tokens - exact, exact, key_bits, value_bits, nbytes, dense, layer.path))
     return rows
 
 

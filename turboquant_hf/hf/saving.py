@@ -59,24 +59,16 @@ def _describe_layer(layer: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
         layer.settle()
         facts = _describe_store(layer.store, tensors)
     elif type(layer) is not LinearAttentionLayer and any(x.dim() for x in held_tensors(vars(layer))):
-        raise ValueError(
-            f"cannot save this model's cache: the format has no place for a {type(layer).__name__}"
-        )
+        raise ValueError(f"cannot save this model's cache: the format has no place for a {type(layer).__name__}")
     if isinstance(layer, LinearAttentionLayer):
         for i in (i for i, used in layer.has_previous_state.items() if used):
             tensors[f"conv.{i}"] = layer.conv_states[i][..., -layer.conv_kernel_size[i] :]
-        tensors |= {
-            f"recurrent.{i}": state for i, state in layer.recurrent_states.items() if state is not None
-        }
+        tensors |= {f"recurrent.{i}": state for i, state in layer.recurrent_states.items() if state is not None}
     return facts
 
 
 def save(
-    path: "str | os.PathLike[str]",
-    layers: list[Any],
-    model: ModelFacts,
-    recipe: Recipe,
-    max_cache_len: int | None,
+    path: "str | os.PathLike[str]", layers: list[Any], model: ModelFacts, recipe: Recipe, max_cache_len: int | None
 ) -> None:
     header: dict[str, Any] = {"model": model.identity, "max_cache_len": max_cache_len, "layers": []}
     header["recipe"] = {**recipe.settings(), "name": recipe.name}
@@ -133,16 +125,12 @@ class SavedCache:
         means = self._tensor(
             f"{prefix}.means", torch.bfloat16, batch, heads, count if fitted else len(starts), layout.padded
         )
-        bases = self._tensor(
-            f"{prefix}.bases", torch.bfloat16, None, (1, heads), layout.columns, layout.padded
-        )
+        bases = self._tensor(f"{prefix}.bases", torch.bfloat16, None, (1, heads), layout.columns, layout.padded)
         importance = self._tensor(f"{prefix}.importance", torch.float32, *bases.shape[:2], layout.padded)
         choices = self._tensor(f"{prefix}.choices", torch.int32, batch, len(starts))
         if choices.min() < 0 or choices.max() >= len(bases):
             raise ValueError(f"{prefix} chooses a basis that it lacks")
-        if not fitted and torch.equal(
-            bases, (plain := shared_basis(layout, store.recipe.seed, self.device))[0]
-        ):
+        if not fitted and torch.equal(bases, (plain := shared_basis(layout, store.recipe.seed, self.device))[0]):
             bases, importance = plain
         slabs = tuple(page.clone() for page in words.split(1)) if store.sliding_window else (words,)
         return Pages(layout, slabs, first, end, starts, means, choices, bases, importance)
@@ -152,9 +140,7 @@ class SavedCache:
             setattr(store, name, facts[name])
         for name in (name for name in _SIDES if store.length):
             start, is_packed = facts[name]["start"], "layout" in facts[name]
-            pins = self._tensor(
-                f"{prefix}.{name}.pins", torch.int32, None, None, store.recipe.pinned * is_packed
-            )
+            pins = self._tensor(f"{prefix}.{name}.pins", torch.int32, None, None, store.recipe.pinned * is_packed)
             exact = self._tensor(
                 f"{prefix}.{name}.exact", None, *pins.shape[:2], pins.shape[2] + store.length - start, None
             )

@@ -65,9 +65,7 @@ class EagerStep:
         return size >= self.skipped + self.span.length - self.span.offset
 
     def _narrow(self, x: Tensor) -> Tensor:
-        return (
-            x.narrow(-1, self.skipped, self.span.length - self.span.offset) if self.layer.max_cache_len else x
-        )
+        return x.narrow(-1, self.skipped, self.span.length - self.span.offset) if self.layer.max_cache_len else x
 
     def _widen(self, x: Tensor, axis: int, size: int) -> Tensor:
         if x.shape[axis] == size:
@@ -91,12 +89,9 @@ class EagerStep:
             dtype = torch.get_autocast_dtype(device)
             with torch.autocast(device, enabled=False):
                 return self._run(
-                    operation,
-                    *(x.to(dtype) if x is not None and x.is_floating_point() else x for x in inputs),
+                    operation, *(x.to(dtype) if x is not None and x.is_floating_point() else x for x in inputs)
                 )
-        if torch.is_grad_enabled() and (
-            self.tracked or any(x is not None and x.requires_grad for x in inputs)
-        ):
+        if torch.is_grad_enabled() and (self.tracked or any(x is not None and x.requires_grad for x in inputs)):
             with torch.no_grad():
                 result = self._run(operation, *(None if x is None else x.detach() for x in inputs))
             return _NoGradient.apply(result, *inputs, *self.tracked)
@@ -114,10 +109,7 @@ class EagerStep:
             heads = self.sides[KEYS].exact.shape[1]
             group, rest = divmod(query_heads * count, heads * max(self.tokens, 1))
             if group and not rest and self.tokens and store.wants_queries(self.tokens, group):
-                grouped, store.queries.scale = (
-                    query.detach().reshape(batch, heads, group, self.tokens, width),
-                    scale,
-                )
+                grouped, store.queries.scale = (query.detach().reshape(batch, heads, group, self.tokens, width), scale)
 
         def valid() -> Tensor:
             assert visible
@@ -141,9 +133,7 @@ class EagerStep:
                 shape = (1, 1, query.shape[2], self.span.length - self.span.offset)
                 mask = torch.ones(shape, dtype=torch.bool, device=query.device).tril()
             out = self._run(
-                lambda q, m: attention.attend(self.sides[KEYS], self.sides[VALUES], self.span, q, m, scale),
-                query,
-                mask,
+                lambda q, m: attention.attend(self.sides[KEYS], self.sides[VALUES], self.span, q, m, scale), query, mask
             )
         self._settle(query, scale, None if mask is None or causal else lambda: _unmasked(mask))
         return out
