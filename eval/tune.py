@@ -195,7 +195,7 @@ def main(args: Namespace) -> None:
         kl = {name: values + scores[name]["kl"] for name, values in kl.items()}
     notes = [
         f"Measured: tuned for {args.model} by `turboquant-hf tune`.",
-        f"Tuned on {args.windows} windows of {args.context} tokens, and checked on as many others.",
+        f"Tuned on {args.windows} x {args.context} tokens, and checked on as many more.",
         f"{ratio:.2f}x smaller than bf16 at {RATIO_TOKENS} tokens; `{nearest}` is {ratios[nearest]:.2f}x.",
         f"Held-out KL: {np.mean(kl['tuned']):.5f}, against {np.mean(kl[nearest]):.5f} for `{nearest}`.",
     ]

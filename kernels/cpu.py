@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Callable
 
 import numba
 import numpy as np
@@ -25,8 +26,22 @@ if torch.get_num_threads() != _torch_threads:
 # Without OpenMP or TBB, Numba aborts the process when two threads launch at once.
 _launching = threading.Lock()
 
+_MOST_THREADS = numba.config.NUMBA_NUM_THREADS
 _MOST_ROWS = 4  # 16 accumulators, which is half the registers
 _MOST_PAGES = 32  # a split's scores stay in L2
+
+
+def _launch(kernel: Callable[..., None], threads: int, *args: object) -> None:
+    """Run with a team of torch's size: OpenMP rebuilds its pool whenever the size changes."""
+    with _launching:
+        if threads >= _MOST_THREADS:
+            return kernel(*args)
+        before = numba.get_num_threads()
+        numba.set_num_threads(threads)
+        try:
+            kernel(*args)
+        finally:
+            numba.set_num_threads(before)
 
 
 def _row_block(rows: int) -> int:
@@ -85,8 +100,7 @@ def attend(keys: Tokens, values: Tokens, span: Span, query: Tensor, mask: Tensor
     out = floats.new_empty(batch, query_heads, queries, width)
     call = (floats.data_ptr(), out.data_ptr(), batch, heads, rows, queries, block, *span, threads, *masking)
     records = keys.memo((values, block, threads), describe)
-    with _launching:
-        cpu_attend.attend(np.array([call], cpu_attend.CALL), *records, float(scale))
+    _launch(cpu_attend.attend, threads, np.array([call], cpu_attend.CALL), *records, float(scale))
     return out.to(query.dtype)
 
 
@@ -103,8 +117,7 @@ def _products(pages: Pages, operand: Tensor, scoring: bool) -> Tensor:
     operand = operand.reshape(batch * heads, parts, blocks, block, -1).transpose(1, 2).contiguous()
     shape = (1, block, tokens) if scoring else (len(splits), block, pages.layout.columns)
     result = operand.new_empty(batch * heads, blocks, *shape)
-    with _launching:
-        cpu_attend.products(side, splits, operand.numpy(), result.numpy(), scoring, threads)
+    _launch(cpu_attend.products, threads, side, splits, operand.numpy(), result.numpy(), scoring, threads)
     return result.transpose(1, 2).reshape(batch, heads, shape[0], blocks * block, -1)[:, :, :, :rows]
 
 
@@ -130,8 +143,7 @@ def quantize(layout: Layout, z: Tensor, encoder: Encoder, words: Tensor, offset:
 
     def launch(source: Tensor, plan: np.ndarray, gain: float) -> None:
         vectors, threads = source.flatten(0, 1).numpy(), torch.get_num_threads()
-        with _launching:
-            cpu_encode.quantize(vectors, plan, layout.levels, importance, gain, pages, offset, threads)
+        _launch(cpu_encode.quantize, threads, vectors, plan, layout.levels, importance, gain, pages, offset, threads)
 
     launch(z, layout.chunk_plan, 0.0 if layout.unbiased else 1.0)
     if encoder.projection is not None:

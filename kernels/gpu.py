@@ -40,9 +40,9 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
 
 def warps_for(layouts: tuple[Layout, ...], masked: bool = False) -> int:
     """Two warps spend the fewest instructions on barriers and reductions, if their registers suffice."""
-    if max(layout.padded for layout in layouts) > 256:
+    if any(layout.padded > 256 or not layout.has_formula for layout in layouts):
         return 8
-    simple = all(layout.has_formula and layout.padded <= 128 for layout in layouts)
+    simple = all(layout.padded <= 128 and not layout.sketch for layout in layouts)
     return 2 if simple and not masked and sum(layout.rows for layout in layouts) <= 60 else 4
 
 

@@ -1,5 +1,5 @@
 # Measured: tuned for HuggingFaceTB/SmolLM2-135M-Instruct by `turboquant-hf tune`.
-# Tuned on 3 windows of 2048 tokens, and checked on as many others.
+# Tuned on 3 x 2048 tokens, and checked on as many more.
 # 4.11x smaller than bf16 at 32768 tokens; `default` is 4.06x.
 # Held-out KL: 0.00067, against 0.00130 for `default`.
 match:
