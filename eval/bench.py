@@ -67,7 +67,7 @@ def main(args: Namespace) -> None:
     text = [
         f"{name}, which reads {bandwidth:.0f} GB/s. The kernels agree with the reference. Everything is "
         f"bf16, and models have random weights in {bench_models.shape_for(device)}'s shape. Times are "
-        "medians, for each token in decode; spread is the interquartile range; speedup is over the case's "
+        "medians, for each token in decode; spread is the median deviation; speedup is over the case's "
         "fastest uncompressed baseline."
     ]
     for suite in suites:

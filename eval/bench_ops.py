@@ -52,8 +52,11 @@ class Shape:
         return mask.tril(self.tokens - self.queries)
 
 
-def _in_turn(name: str, role: str, call: Callable[..., object], make: Callable[[], Any], nbytes: int) -> Entry:
-    copies = [make() for _ in range(min(-(-_WORKING_SET // nbytes), _MOST_COPIES))]
+def _in_turn(
+    name: str, role: str, call: Callable[..., object], make: Callable[[], Any], nbytes: int, queries: int = 1
+) -> Entry:
+    """Many queries are bound by arithmetic, and need fewer copies."""
+    copies = [make() for _ in range(min(-(-_WORKING_SET // (nbytes * queries)), _MOST_COPIES))]
     return Entry(name, lambda: lambda: [call(*operands) for operands in copies], role, len(copies), nbytes)
 
 
@@ -64,7 +67,12 @@ def _packed(
     cache.update(keys[:, :, :past], values[:, :, :past], 0)
     nbytes = int(cache.nbytes * share)
     return _in_turn(
-        recipe, "ours", call, lambda: copy.deepcopy(cache).update(keys[:, :, past:], values[:, :, past:], 0), nbytes
+        recipe,
+        "ours",
+        call,
+        lambda: copy.deepcopy(cache).update(keys[:, :, past:], values[:, :, past:], 0),
+        nbytes,
+        shape.queries,
     )
 
 
@@ -78,7 +86,7 @@ def _attention(shape: Shape, recipes: list[str], device: torch.device) -> list[E
     if shape.group > 1 and (mask is None or device.type == "cpu"):  # a GPU would copy K and V for each query head
         forms["SDPA, enable_gqa"] = grouped
     dense = [
-        _in_turn(name, "baseline", form, lambda: (keys.clone(), values.clone()), 2 * keys.nbytes)
+        _in_turn(name, "baseline", form, lambda: (keys.clone(), values.clone()), 2 * keys.nbytes, shape.queries)
         for name, form in forms.items()
     ]
     return dense + [_packed(shape, recipe, keys, values, grouped) for recipe in recipes]

@@ -49,16 +49,16 @@ def _peak_bytes(run: Callable[[], object], device: torch.device) -> int:
 def compare(entries: list[Entry], device: torch.device, rounds: int, memory: bool = False) -> list[Row]:
     """Contenders take turns, so that a slow spell of the machine falls on all alike."""
     times: dict[str, list[float]] = {entry.name: [] for entry in entries}
-    for _ in range(rounds + 1):  # the first warms up and compiles
+    for _ in range(rounds):  # the first also warms up and compiles, which a median ignores
         for entry in entries:
             times[entry.name].append(seconds(entry.prepare(), device) / entry.units)
-    medians = {name: statistics.median(taken[1:]) for name, taken in times.items()}
+    medians = {name: statistics.median(taken) for name, taken in times.items()}
     best = min((medians[entry.name] for entry in entries if entry.role == "baseline"), default=None)
     rows = []
     for entry in entries:
-        low, _, high = statistics.quantiles(times[entry.name][1:], method="inclusive")
         median = medians[entry.name]
-        row: Row = {"contender": entry.name, "ms": 1e3 * median, "spread": (high - low) / median}
+        deviation = statistics.median(abs(taken - median) for taken in times[entry.name])
+        row: Row = {"contender": entry.name, "ms": 1e3 * median, "spread": deviation / median}
         row["gb_per_s"] = entry.nbytes / median / 1e9 or None
         row["speedup"] = best / median if best and entry.role == "ours" else None
         row["peak_bytes"] = entry.held + _peak_bytes(entry.prepare(), device) if memory else None
