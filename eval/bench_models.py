@@ -31,7 +31,7 @@ _FIELDS = (
 SHAPES = {
     "SmolLM2-135M": (576, 1536, 30, 9, 3, 64, 49152),
     "Llama-3.1-8B": (4096, 14336, 32, 32, 8, 128, 128256),
-    "cache-heavy": (64, 64, 12, 4, 4, 128, 256),
+    "cache-heavy": (64, 64, 32, 8, 8, 128, 256),  # Llama-3.1-8B's cache, with hardly any weights
 }
 _SEARCHES = {"beams": {"num_beams": 4}, "speculation": {"prompt_lookup_num_tokens": 4}}
 
@@ -140,7 +140,11 @@ def cases(suite: str, device: torch.device, quick: bool) -> Iterator[Case]:
 
 
 def _peaks(name: str, device: torch.device, context: int) -> Row:
-    """Peak memory above the loaded model's: the process's on a CPU, and the allocator's on a GPU."""
+    """Peak memory above the loaded model's: the process's on a CPU, and the allocator's on a GPU.
+
+    A chunked prefill peaks in its last chunk. That one goes through the model, and those before it
+    straight into the cache, which spares a CPU half an hour of attention.
+    """
     model, process, done = _model("cache-heavy", device), psutil.Process(), threading.Event()
     tokens = torch.randint(model.config.vocab_size, (1, context + 1), device=device)
     used = partial(torch.cuda.memory_allocated, device) if device.type == "cuda" else lambda: process.memory_info().rss
@@ -152,9 +156,15 @@ def _peaks(name: str, device: torch.device, context: int) -> Row:
 
     threading.Thread(target=watch, daemon=True).start()
     past = inputs.contender(name, model.config).make()
-    _generate(model, tokens[:, :-1], past, 1, prefill_chunk_size=256)
+    config = model.config
+    vectors = torch.randn(1, config.num_key_value_heads, context - 256, config.head_dim, device="meta")
+    for chunk in vectors.split(1024, 2):
+        filler = torch.randn(chunk.shape, device=device, dtype=model.dtype)
+        for index in range(config.num_hidden_layers):
+            past.update(filler, filler, index)
+    _generate(model, tokens[:, :-1], past, 1)
     peaks.append(0)
-    _generate(model, tokens, past, 16)
+    _generate(model, tokens, past, 4)
     done.set()
     return {"contender": name, "prefill_peak_bytes": peaks[0], "peak_bytes": peaks[1]}
 
@@ -176,6 +186,4 @@ def fresh_process_case(suite: str, device: torch.device, quick: bool) -> tuple[s
     if suite == "startup":
         return "1024 tokens", partial(_in_fresh_processes, partial(_first_tokens, device=device))
     context = 8192 if quick else 32768
-    return f"{context} tokens, chunks of 256", partial(
-        _in_fresh_processes, partial(_peaks, device=device, context=context)
-    )
+    return f"{context} tokens", partial(_in_fresh_processes, partial(_peaks, device=device, context=context))

@@ -163,7 +163,7 @@ def attend(keys: Tokens, values: Tokens, span: Span, query: Tensor, mask: Tensor
 def _launch_product(kernel: Any, pages: Pages, rows: int, *args: Any) -> None:
     layout, device = pages.layout, pages.means.device
     splits, grid = _splits(pages, rows)
-    warps = warps_for((layout,))
+    warps = min(warps_for((layout,)), 4)  # half of attention needs half the registers
     extent = (pages.first, pages.end - pages.first * PAGE)
     inputs, constants = ((pages.table, _books(layout, device), splits), (pieces(layout, warps), layout.columns, _ROWS))
     launch(kernel, grid, device, *inputs, *args, *extent, *constants, warps=warps)

@@ -250,7 +250,8 @@ def test_lm_evaluation_harness_reads_the_cache(folder, tmp_path, request):
 
     from turboquant_hf.eval.harness import TurboQuantLM
 
-    (tmp_path / "rows.jsonl").write_text(json.dumps({"context": PROSE[:1500], "target": PROSE[1500:1560]}))
+    rows = [{"context": PROSE[at - 1500 : at], "target": PROSE[at : at + 60]} for at in range(1500, 9000, 1500)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     common = {
         "dataset_path": "json",
         "dataset_kwargs": {"data_files": {"test": str(tmp_path / "rows.jsonl")}},
@@ -267,13 +268,14 @@ def test_lm_evaluation_harness_reads_the_cache(folder, tmp_path, request):
             TaskManager(include_path=str(tmp_path), include_defaults=False),
         )
         samples = lm_eval.simple_evaluate(model, tasks=list(kinds), task_manager=tasks, bootstrap_iters=0)["samples"]
-        return samples["loglikelihood"][0]["resps"][0][0][0], samples["generate_until"][0]["resps"][0][0]
+        likelihoods, texts = ([row["resps"][0][0] for row in samples[kind]] for kind in kinds)
+        return torch.tensor([likelihood for likelihood, _ in likelihoods]), texts
 
     (fine := tmp_path / "fine.yml").write_text("{key_bits: 8, value_bits: 8}")
     exact, ours = responses("exact"), responses(fine)
     request.getfixturevalue("stores_zeros")
     ruined = responses(fine)
-    assert 0 < 3 * abs(ours[0] - exact[0]) < abs(ruined[0] - exact[0]) and ruined[1] != ours[1]
+    assert 0 < 3 * error(ours[0], exact[0]) < error(ruined[0], exact[0]) and ruined[1] != ours[1]
 
 
 def test_selftest_demo_and_bench(folder, tmp_path, capsys):

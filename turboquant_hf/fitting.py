@@ -20,7 +20,7 @@ def second_moment(vectors: Tensor, valid: Tensor) -> Tensor:
     it rests on. It is always positive definite: without usable vectors it is the identity.
     """
     width = vectors.shape[-1]
-    vectors, count = vectors * valid[:, None, :, None].float(), valid.sum(-1).float()[:, None, None, None]
+    vectors, count = vectors.float() * valid[:, None, :, None].float(), valid.sum(-1).float()[:, None, None, None]
     moment = vectors.mT @ vectors
     size = moment.diagonal(dim1=2, dim2=3).mean(-1)[..., None, None]
     moment /= size
