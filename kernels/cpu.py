@@ -44,6 +44,12 @@ def _launch(kernel: Callable[..., None], threads: int, *args: object) -> None:
             numba.set_num_threads(before)
 
 
+def outruns_sdpa(keys: Tokens, span: Span) -> bool:
+    """Whether `attend` beats SDPA even for many queries: it does on packed tokens, given wide vectors alone."""
+    mostly_packed = keys.start - span.offset >= 4 * (span.length - keys.start)
+    return mostly_packed and cpu_simd.host_lanes() == 16 and not cpu_simd.host_has_matrix_units()
+
+
 def _row_block(rows: int) -> int:
     """The smallest block that covers `rows` in the fewest passes over the pages."""
     return -(-rows // -(-rows // _MOST_ROWS))

@@ -37,6 +37,12 @@ def host_lanes() -> int:
     return 16 if features.get("avx512f") else 8 if features.get("avx2") else 4
 
 
+@cache
+def host_has_matrix_units() -> bool:
+    features = llvm.get_host_cpu_features()
+    return bool(features.get("amx-bf16") or features.get("sme"))
+
+
 class _Emitter:
     """One routine under construction. Offsets count elements."""
 

@@ -77,6 +77,10 @@ def test_every_recipe_equals_plain_attention_over_its_own_tokens(model, recipe):
     assert not paths(cache) & {"dequantized", "exact"}
 
 
+def test_many_queries_over_a_long_packed_past(model):
+    assert 0 < against_exact(model, random_tokens(2, 1700), [1540, 160])[0] < 0.03
+
+
 def test_the_first_prompt_is_exact(model):
     tokens = random_tokens(1, 400)
     assert error(model(tokens, past_key_values=TurboQuantCache(model.config)).logits, model(tokens).logits) < 1e-5

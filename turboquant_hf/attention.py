@@ -11,7 +11,7 @@ from turboquant_hf.kernels.dispatch import backend_of
 from turboquant_hf.pages import Span, Tokens
 
 # Beyond this many query rows a KV head, attention is bound by arithmetic and not by memory, and
-# dequantizing each head once for the device's own SDPA costs less than the packed kernels.
+# dequantizing each head once for the device's own SDPA usually costs less than the packed kernels.
 MOST_PACKED_ROWS = 64
 
 
@@ -67,9 +67,15 @@ def attend(
     if not keys.pages and not values.pages:
         dense_keys, dense_values = (side.window(*span) for side in (keys, values))
         return _dense_attention(query, dense_keys, dense_values, mask, scale), "exact"
-    if _is_many(query, keys):
-        return _attend_by_head(keys, values, span, query, mask, scale), "dequantized by head (many queries)"
     kernels = backend(keys) or backend(values)
+    if _is_many(query, keys):
+        if keys.pages and values.pages and kernels.NAME == "numba" and kernels.outruns_sdpa(keys, span):
+            # A few queries at a time, which bounds the partial results.
+            blocks = query.split(MOST_PACKED_ROWS, 2)
+            masks = mask.split(MOST_PACKED_ROWS, 2) if mask is not None and mask.shape[2] > 1 else [mask] * len(blocks)
+            parts = [kernels.attend(keys, values, span, *pair, scale) for pair in zip(blocks, masks, strict=True)]
+            return torch.cat(parts, 2), "fused (numba)"
+        return _attend_by_head(keys, values, span, query, mask, scale), "dequantized by head (many queries)"
     if keys.pages and values.pages and kernels.NAME != "torch":
         return kernels.attend(keys, values, span, query, mask, scale), f"fused ({kernels.NAME})"
     return composed.attend(kernels, keys, values, span, query, mask, scale), f"packed, in steps ({kernels.NAME})"
