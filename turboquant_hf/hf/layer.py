@@ -8,12 +8,16 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionAndFullAttentionLayer, LinearAttentionLayer
 
 from turboquant_hf import attention
+from turboquant_hf.heap import release_free_memory
 from turboquant_hf.hf import compiled
 from turboquant_hf.hf.lazy import KEYS, VALUES, LazyTensor
 from turboquant_hf.hf.step import EagerStep
 from turboquant_hf.pages import Span
 from turboquant_hf.recipe import Recipe
 from turboquant_hf.store import Store, bookkeeping
+
+# A long CPU cache trims the heap each time it has grown by this many tokens.
+_TRIM_TOKENS = 2048
 
 
 class PackedLayer(CacheLayerMixin):
@@ -73,6 +77,8 @@ class PackedLayer(CacheLayerMixin):
             self.prefetch()
         if not store.sides:
             store.latent = keys.shape[1] == 1 and keys.shape[3] == self.latent_width
+        if keys.is_cpu and (store.length + keys.shape[2]) // _TRIM_TOKENS > store.length // _TRIM_TOKENS > 1:
+            release_free_memory()
         store.append(keys, values)
         return EagerStep(self, keys, values)
 
