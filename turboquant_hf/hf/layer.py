@@ -16,8 +16,8 @@ from turboquant_hf.pages import Span
 from turboquant_hf.recipe import Recipe
 from turboquant_hf.store import Store, bookkeeping
 
-# A long CPU cache trims the heap each time it has grown by this many tokens.
-_TRIM_TOKENS = 2048
+# A CPU cache trims the heap each time it has grown by so many tokens, once it is this long.
+_TRIM_TOKENS, _FIRST_TRIM = 512, 4096
 
 
 class PackedLayer(CacheLayerMixin):
@@ -77,7 +77,7 @@ class PackedLayer(CacheLayerMixin):
             self.prefetch()
         if not store.sides:
             store.latent = keys.shape[1] == 1 and keys.shape[3] == self.latent_width
-        if keys.is_cpu and (store.length + keys.shape[2]) // _TRIM_TOKENS > store.length // _TRIM_TOKENS > 1:
+        if store.length >= _FIRST_TRIM and keys.is_cpu and store.length % _TRIM_TOKENS + keys.shape[2] >= _TRIM_TOKENS:
             release_free_memory()
         store.append(keys, values)
         return EagerStep(self, keys, values)
