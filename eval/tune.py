@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-import yaml
 from rich.console import Console
 from rich.progress import track
+from ruamel.yaml import YAML, CommentedMap
 from torch import Tensor
 
 from turboquant_hf import Recipe, TurboQuantCache
+from turboquant_hf.checkpoints import commit_of
 from turboquant_hf.eval import inputs
 from turboquant_hf.eval.feeding import STEP, Prompt, divergence, score_window, stepped_logits
 from turboquant_hf.hf.layer import PackedLayer
@@ -149,14 +150,16 @@ def _measure(probe: Probe, budget: Budget) -> dict[Part, float]:
 
 def _write(path: Path, recipe: Recipe, config: Any, notes: list[str]) -> None:
     match = {name: getattr(config, name) for name in _MATCH if hasattr(config, name)}
-    lines = [f"# {' '.join(note.split())}" for note in notes]
-    lines += [
-        yaml.safe_dump({"match": match, "extends": "default", "key_signs": "none"}, sort_keys=False).strip(),
-        "layers:",
-    ]
-    lines += [f"  {i}: {yaml.safe_dump(own, default_flow_style=True).strip()}" for i, own in recipe.layers.items()]
+    if commit := commit_of(config.name_or_path):
+        match = {"commit": commit, **match}
+    yaml = YAML()
+    yaml.representer.ignore_aliases = lambda _: True  # layers share their ladder's lists
+    layers = {index: CommentedMap(own) for index, own in recipe.layers.items()}
+    for own in layers.values():
+        own.fa.set_flow_style()
     with path.open("x", encoding="utf-8") as file:
-        file.write("\n".join(lines) + "\n")
+        file.writelines(f"# {' '.join(note.split())}\n" for note in notes)
+        yaml.dump({"match": match, "extends": "default", "key_signs": "none", "layers": layers}, file)
 
 
 def main(args: Namespace) -> None:

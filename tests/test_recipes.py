@@ -1,14 +1,22 @@
 """Recipes and their files."""
 
 import pytest
-import yaml
-from helpers import against_exact, random_tokens, tiny_config, tiny_model
+from helpers import SMOLLM, against_exact, random_tokens, tiny_config, tiny_model
+from huggingface_hub import constants
+from ruamel.yaml import YAML
 from transformers import AutoConfig
 
 from turboquant_hf import Recipe, RecipeError, TurboQuantCache
 from turboquant_hf.recipe import CONFIGS, presets
 
 TEXT = "# Mine.\nextends: compact\nwindow: 32\nlayers:\n  0: {key_bits: 8, value_bits: exact}\n"
+MODEL_FILES = sorted((CONFIGS / "models").glob("*.yaml"))
+
+
+def aliases(first, link):
+    """Twelve short lines, each of which stands for nine of the line before."""
+    lines = [f"  {i}: &a{i} {link.format(', '.join([f'*a{i - 1}'] * 9))}" for i in range(1, 12)]
+    return "\n".join(["window:", f"  0: &a0 {first}", *lines])
 
 
 def test_the_presets():
@@ -32,6 +40,28 @@ def test_layers_merge_through_extends_and_take_effect(tmp_path):
     assert "child.yaml" in cache.report()
 
 
+@pytest.mark.parametrize("header", ["", "%YAML 1.1\n---\n"])
+def test_leading_zeros_are_decimal(tmp_path, header):
+    (tmp_path / "mine.yaml").write_text(header + "window: 064\nlayers: {08: {seed: 1}, 010: {seed: 2}}")
+    assert Recipe.load(tmp_path / "mine.yaml") == Recipe(window=64, layers={8: {"seed": 1}, 10: {"seed": 2}})
+
+
+def test_aliases_and_merges_work_and_a_users_match_is_ignored(tmp_path):
+    layers = "{0: &a {seed: 1, window: 2}, 1: *a, 2: &b {<<: *a, seed: 3}, 3: {<<: *b, pinned: 4}}"
+    (tmp_path / "mine.yaml").write_text(f"match: {{model_type: gpt_neox}}\nlayers: {layers}")
+    first, third = {"seed": 1, "window": 2}, {"seed": 3, "window": 2}
+    assert Recipe.load(tmp_path / "mine.yaml").layers == {0: first, 1: first, 2: third, 3: third | {"pinned": 4}}
+
+
+def test_a_chain_of_files_is_limited(tmp_path):
+    (tmp_path / "0.yaml").write_text("seed: 7")
+    for index in range(1, 65):
+        (tmp_path / f"{index}.yaml").write_text(f"extends: {index - 1}.yaml")
+    assert Recipe.load(tmp_path / "63.yaml").seed == 7
+    with pytest.raises(RecipeError, match="at most 64 files"):
+        Recipe.load(tmp_path / "64.yaml")
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -53,6 +83,21 @@ def test_layers_merge_through_extends_and_take_effect(tmp_path):
         ("window: [", "cannot be read as YAML"),
         ("window: !!python/object/apply:builtins.int ['3']", "cannot be read as YAML"),
         ("", "expected `key: value` lines"),
+        ("window: 8\nseed: 1\nwindow: 16", 'line 3: found duplicate key "window"$'),
+        ("layers:\n  1: {seed: 1}\n  01: {window: 2}", 'line 3: found duplicate key "1"'),
+        ("layers: {0: &a {seed: 1}, 1: {<<: *a, window: 2, window: 3}}", 'duplicate key "window"'),
+        ("layers: {1: {seed: 1}, '1': {window: 2}}", "layer numbers, without quotes"),
+        ("layers: {true: {seed: 1}}", "layers must be a mapping from layer numbers"),
+        ("layers: {on: {seed: 1}}", "layers must be a mapping from layer numbers"),
+        ("window: 1:30", "window must be .* not '1:30'"),
+        ("window: 2024-13-45", "cannot be read as YAML"),
+        ("extends: 1.10", "extends: expected a preset's name or a file's path"),
+        pytest.param(f"extends: {'x' * 300}", "extends: unknown recipe", id="long name"),
+        pytest.param("window: " + "[" * 5000 + "]" * 5000, "nested more than 16 levels", id="deep"),
+        ("window: &a [*a]", "nested more than 16 levels"),
+        pytest.param("window: 8\n" + "#" * 2**17, "larger than 128 KiB", id="large"),
+        pytest.param(aliases("[1]", "[{}]"), "larger than 128 KiB", id="aliases"),
+        pytest.param(aliases("{a: 1}", "{{<<: [{}]}}"), "(larger|nested more) than", id="merges"),
     ],
 )
 def test_errors_name_the_file_the_key_and_what_is_allowed(tmp_path, text, cause):
@@ -61,10 +106,34 @@ def test_errors_name_the_file_the_key_and_what_is_allowed(tmp_path, text, cause)
         TurboQuantCache(tiny_config(), tmp_path / "bad.yaml")
 
 
-@pytest.mark.parametrize("path", sorted((CONFIGS / "models").glob("*.yaml")), ids=lambda path: path.stem)
-def test_a_models_own_file_is_picked_only_for_that_model(path):
-    match = yaml.safe_load(path.read_bytes())["match"]
-    assert f"recipe: {path.stem}\n" in TurboQuantCache(AutoConfig.for_model(**match)).report()
-    assert TurboQuantCache(AutoConfig.for_model(**match), "default").recipe == Recipe()
-    assert TurboQuantCache(AutoConfig.for_model(**{**match, "num_hidden_layers": 2})).recipe.name == "default"
-    assert path.read_text().startswith("# Measured")
+@pytest.mark.parametrize("path", MODEL_FILES, ids=lambda path: path.stem)
+def test_a_models_own_file_is_picked_only_for_its_checkpoint(path, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.chdir(tmp_path)
+    shape = YAML(typ="safe").load(path)["match"]
+    commit, other = shape.pop("commit", "absent"), "0" * 40
+
+    def download(name, commit):
+        folder = tmp_path / "hub" / f"models--{name.replace('/', '--')}" / "snapshots" / commit
+        folder.mkdir(parents=True)
+        return folder
+
+    def picked(name, recipe=None, **changes):
+        config = AutoConfig.for_model(**shape | changes, name_or_path=str(name))
+        return TurboQuantCache(config, recipe).recipe.name
+
+    assert picked("") == picked("Org/Model") == "default"
+    snapshot = download("Org/Model", commit)
+    download("other/spelling", commit)
+    assert picked("Org/Model") == picked("other/spelling") == picked(snapshot) == path.stem
+    assert picked("Org/Model", "default") == picked("Org/Model", num_hidden_layers=2) == "default"
+    download("Org/Fine-Tune", other)
+    assert picked("Org/Fine-Tune") == "default"
+    (tmp_path / "other" / "spelling").mkdir(parents=True)  # transformers prefers a folder to the hub
+    assert picked("other/spelling") == "default"
+    assert picked(download("Org/Model", other)) == picked("Org/Model") == "default"
+    assert picked(snapshot) == path.stem and path.read_text().startswith("# Measured")
+
+
+def test_a_downloaded_model_gets_its_file():
+    assert "recipe: smollm2-135m\n" in TurboQuantCache(AutoConfig.from_pretrained(SMOLLM)).report()

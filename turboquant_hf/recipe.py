@@ -1,6 +1,7 @@
 """Recipes: how many bits go where. They come from presets, YAML files or code."""
 
 import os
+import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -8,11 +9,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
 from huggingface_hub.dataclasses import type_validator
 
+from turboquant_hf.checkpoints import commit_of
 from turboquant_hf.codebooks import MAX_BITS
 from turboquant_hf.layout import Layout, Method, spread_bits
+from turboquant_hf.yaml_files import read_yaml
 
 CONFIGS = Path(__file__).parent / "configs"
 
@@ -26,10 +28,11 @@ _ALLOWED = {
     "window": "a whole number from 0 to 65536",
     "pinned": "a whole number from 0 to 64",
     "seed": "a whole number from 0 to 4294967295",
-    "layers": "a mapping from layer numbers to settings",
+    "layers": "a mapping from layer numbers, without quotes, to settings",
 }
 _RANGES = {"window": 2**16, "pinned": 64, "seed": 2**32 - 1}
 _PER_LAYER = [key for key in _ALLOWED if key != "layers"]
+_LONGEST_CHAIN = 64
 
 
 class RecipeError(ValueError):
@@ -46,7 +49,7 @@ def _blame(place: str) -> Iterator[None]:
 
 def _check_keys(settings: Any, allowed: list[str]) -> None:
     if not isinstance(settings, dict):
-        raise RecipeError(f"expected `key: value` lines, not {settings!r}")
+        raise RecipeError(f"expected `key: value` lines, not {reprlib.repr(settings)}")
     if unknown := [key for key in settings if key not in allowed]:
         raise RecipeError(f"unknown key {unknown[0]!r}; the keys are {', '.join(allowed)}")
 
@@ -56,6 +59,8 @@ def _shares(bits: Bits) -> list[int]:
 
 
 def _in_range(key: str, value: Any) -> bool:
+    if key == "layers":
+        return all(type(index) is int for index in value)  # True would pass for layer 1
     if key.endswith("_bits") and value != "exact":
         shares = _shares(value)
         in_range = all(type(bits) is int and 1 <= bits <= MAX_BITS for bits in shares)
@@ -86,7 +91,7 @@ class Recipe:
             except TypeError:
                 valid = False
             if not valid:
-                raise RecipeError(f"{setting.name} must be {_ALLOWED[setting.name]}, not {value!r}")
+                raise RecipeError(f"{setting.name} must be {_ALLOWED[setting.name]}, not {reprlib.repr(value)}")
         uneven = max(len(_shares(self.key_bits)), len(_shares(self.value_bits))) > 1
         if self.method == "polar" and (uneven or self.key_signs == "qjl"):
             raise RecipeError("method 'polar' takes one width a side, and key_signs 'error' or 'none'")
@@ -147,18 +152,19 @@ def presets() -> list[str]:
 
 def _read(path: Path) -> Any:
     try:
-        # Given bytes, PyYAML deals with byte-order marks and line endings itself.
-        return yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise RecipeError(f"cannot be read as YAML: {' '.join(str(error).split())}") from None
+        return read_yaml(path)
+    except ValueError as error:
+        raise RecipeError(f"cannot be read as YAML: {error}") from None
 
 
 def _load(source: str, folder: Path, children: tuple[Path, ...]) -> Recipe:
-    path = _shipped().get(source.lower()) or folder / Path(source).expanduser()
-    if not path.is_file():
+    path = _shipped().get(source.lower()) or folder / os.path.expanduser(source)
+    if not os.path.isfile(path):
         raise RecipeError(f"unknown recipe {source!r}: no such file, and the presets are {', '.join(presets())}")
     if path.resolve() in children:
         raise RecipeError(f"a cycle returns to {path}; a chain must end in a preset or a file that extends nothing")
+    if len(children) == _LONGEST_CHAIN:
+        raise RecipeError(f"a chain may have at most {_LONGEST_CHAIN} files")
     with _blame(str(path)):
         settings = _read(path)
         _check_keys(settings, ["extends", "match", *_ALLOWED])
@@ -166,7 +172,9 @@ def _load(source: str, folder: Path, children: tuple[Path, ...]) -> Recipe:
         base = Recipe()
         if "extends" in settings:
             with _blame("extends"):
-                base = _load(str(settings.pop("extends")), path.parent, (*children, path.resolve()))
+                if not isinstance(parent := settings.pop("extends"), str):
+                    raise RecipeError(f"expected a preset's name or a file's path, not {reprlib.repr(parent)}")
+                base = _load(parent, path.parent, (*children, path.resolve()))
         name = path.stem if path in _shipped().values() else str(path)
         own = replace(base, **{"layers": {}, **settings}, name=name)
         indices = sorted(base.layers.keys() | own.layers.keys())
@@ -174,13 +182,18 @@ def _load(source: str, folder: Path, children: tuple[Path, ...]) -> Recipe:
 
 
 @cache
-def _model_files() -> list[tuple[dict[str, Any], str]]:
-    """Each shipped model file's `match` and name, the most specific first."""
-    found = [(_read(path)["match"], path.stem) for path in sorted((CONFIGS / "models").glob("*.yaml"))]
-    return sorted(found, key=lambda entry: -len(entry[0]))
+def _model_files() -> dict[str, tuple[str, dict[str, Any]]]:
+    """Each shipped model file's name and the config fields that it matches, by the commit that it was tuned for."""
+    matches = {path.stem: _read(path)["match"] for path in (CONFIGS / "models").glob("*.yaml")}
+    return {match.pop("commit"): (name, match) for name, match in matches.items()}
 
 
 def recipe_for_model(config: Mapping[str, Any]) -> Recipe:
-    """The shipped file whose `match` fields all equal the config's, or else `default`."""
-    names = (name for match, name in _model_files() if all(config.get(key) == match[key] for key in match))
-    return Recipe.load(next(names, "default"))
+    """The shipped file that was tuned for this very checkpoint, or else `default`."""
+    commit = commit_of(config.get("_name_or_path", ""))
+    if commit and commit in _model_files():
+        name, match = _model_files()[commit]
+        # Arguments to `from_pretrained` can make another model of the same checkpoint.
+        if all(config.get(key) == value for key, value in match.items()):
+            return Recipe.load(name)
+    return Recipe.load("default")

@@ -3,6 +3,7 @@
 # 4.16x smaller than bf16 at 32768 tokens; `default` is 4.14x.
 # Held-out KL: 0.00040, against 0.00056 for `default`.
 match:
+  commit: fedc38a16eea3bd36a96b906d78d11d2ce18ed79
   model_type: gpt_neox
   hidden_size: 2048
   num_hidden_layers: 24

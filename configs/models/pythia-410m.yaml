@@ -3,6 +3,7 @@
 # 4.11x smaller than bf16 at 32768 tokens; `default` is 4.06x.
 # Held-out KL: 0.00049, against 0.00064 for `default`.
 match:
+  commit: 9879c9b5f8bea9051dcb0e68dff21493d67e9d4f
   model_type: gpt_neox
   hidden_size: 1024
   num_hidden_layers: 24

@@ -3,6 +3,7 @@
 # 4.11x smaller than bf16 at 32768 tokens; `default` is 4.06x.
 # Held-out KL: 0.00067, against 0.00130 for `default`.
 match:
+  commit: 12fd25f77366fa6b3b4b768ec3050bf629380bac
   model_type: llama
   hidden_size: 576
   num_hidden_layers: 30
