@@ -101,6 +101,18 @@ def test_the_kv_cache_matches_the_vector_interface():
     assert len(cache) == 400
 
 
+@pytest.mark.parametrize("shape", [(0,), (2, 0)])
+@pytest.mark.parametrize("ones", [torch.ones, np.ones])
+def test_empty_batches_in_the_kv_cache(shape, ones):
+    cache, nothing = TurboQuantKVCache(TurboQuantConfig(20)), ones((*shape, 20))
+    cache.append(nothing, nothing)
+    assert (len(cache), cache.nbytes, cache.attention_scores(ones(20)).shape) == (0, 0, (0,))
+    cache.append(ones((3, 20)), ones((3, 20)))
+    cache.append(nothing, nothing)
+    assert cache.attention_scores(nothing).shape == (*shape, 3)
+    assert cache.attend(nothing).shape == nothing.shape and cache.attend(nothing).dtype == cache.attend(ones(20)).dtype
+
+
 @pytest.mark.parametrize(
     ("call", "cause"),
     [

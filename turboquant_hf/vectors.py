@@ -249,6 +249,8 @@ class TurboQuantKVCache:
         if not len(self):
             raise ValueError("the cache is empty: append a key and a value first")
         scores, layout = self._key_codec._scores(query, self._keys.slabs, len(self)), self._value_codec.layout
+        if not scores.numel():
+            return _like(scores.new_empty(*scores.shape[:-1], layout.width), not isinstance(query, Tensor))
         weights = (scores / math.sqrt(layout.width)).softmax(-1).reshape(1, 1, -1, len(self))
         sums = backend_of(layout, scores.device).accumulate(_as_pages(layout, self._values.slabs, len(self)), weights)
         out = self._value_codec._unrotate(sums[0, 0]).reshape(*scores.shape[:-1], layout.width)
