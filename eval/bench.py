@@ -53,7 +53,7 @@ def main(args: Namespace) -> None:
         else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     )
     run = Run(args.output, {"command": "bench", "device": name, "cases": [unit[:2] for unit in work]}, args.device)
-    if any((args.output / "predictions").iterdir()):
+    if any(run.predictions.iterdir()):
         print(f"Timings already in {args.output} are kept. For new ones, choose another --output.")
     if failed := [row for row in check_kernels(device) if not row["passed"]]:
         raise ValueError(f"the kernels disagree with the reference, so nothing was timed: {failed[0]}")

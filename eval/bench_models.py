@@ -18,6 +18,7 @@ from turboquant_hf.eval import inputs
 from turboquant_hf.eval.bench_ops import Case
 from turboquant_hf.eval.runs import Row
 from turboquant_hf.eval.timing import Entry
+from turboquant_hf.hf.calls import generate
 
 _FIELDS = (
     "hidden_size",
@@ -53,8 +54,7 @@ def _model(shape: str, device: torch.device) -> Any:
 
 
 def _generate(model: Any, tokens: torch.Tensor, past: Any, new: int, **settings: Any) -> None:
-    settings = {"attention_mask": torch.ones_like(tokens), "pad_token_id": 0, **settings}
-    model.generate(tokens, past_key_values=past, max_new_tokens=new, do_sample=False, **settings)
+    generate(model, tokens, past, max_new_tokens=new, pad_token_id=0, **settings)
 
 
 def _decode(

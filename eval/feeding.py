@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from turboquant_hf import Recipe, TurboQuantCache
+from turboquant_hf.hf.calls import forward
 from turboquant_hf.hf.layer import PackedLayer
 from turboquant_hf.store import Store
 
@@ -53,7 +54,7 @@ class Prompt:
 
     @torch.no_grad()
     def _run(self, cache: Any) -> None:
-        self.model(self.tokens, past_key_values=cache, logits_to_keep=1)
+        forward(self.model, self.tokens, cache, logits_to_keep=1)
 
     def fill(self, cache: Any) -> Any:
         if not self.records:
@@ -73,7 +74,7 @@ class Prompt:
 def stepped_logits(model: Any, tokens: Tensor, cache: Any, step: int = STEP) -> Iterator[Tensor]:
     """Logits [batch, step, vocabulary] for each step of `tokens`, fed after whatever the cache holds."""
     for part in tokens.split(step, 1):
-        yield model(part, past_key_values=cache).logits
+        yield forward(model, part, cache)
 
 
 def divergence(exact: Tensor, other: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from turboquant_hf.eval.feeding import STEP, stepped_logits
 from turboquant_hf.eval.inputs import contender
+from turboquant_hf.hf.calls import CACHE_KEYWORD, check_ran
 
 
 @register_model("turboquant")
@@ -31,9 +32,10 @@ class TurboQuantLM(HFLM):
             return torch.cat(list(stepped_logits(self.model, inps, self.contender.make(), self.step)), 1)
 
     def _model_generate(self, context: Tensor, max_length: int, stop: list[str], **generation_kwargs: Any) -> Tensor:
-        return super()._model_generate(
-            context, max_length, stop, past_key_values=self.contender.make(), **generation_kwargs
-        )
+        cache = self.contender.make()
+        sequences = super()._model_generate(context, max_length, stop, **{CACHE_KEYWORD: cache}, **generation_kwargs)
+        check_ran(self.model, cache, sequences.shape[1] - 1)
+        return sequences
 
 
 if __name__ == "__main__":

@@ -1,10 +1,9 @@
-"""Models, texts and caches by name. Whatever can be wrong with one is found before any long work."""
+"""Models and caches by name. Whatever can be wrong with one is found before any long work."""
 
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +14,8 @@ from turboquant_hf import Recipe, TurboQuantCache
 from turboquant_hf.hf.report import storage_bytes
 from turboquant_hf.recipe import presets
 
-_TABLES = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}
+# What a CPU needs to multiply in 16 bits. Without it, torch emulates them, many times slower than float32.
+_CPU_FEATURES = {"bfloat16": ("avx512_bf16", "amx_bf16", "bf16"), "float16": ("amx_fp16",)}
 # name: (the package it needs, QuantizedCache's arguments). The axes are those that measured best.
 BASELINES: dict[str, tuple[str | None, dict[str, Any]]] = {
     "fp8": (None, {"backend": "fp8"}),
@@ -69,7 +69,7 @@ def contender(name: str, config: Any, aligned: bool = False) -> Contender:
         if aligned and settings["backend"] == "quanto":
             settings = {**settings, "axis_key": -1}
         made = Contender(name.lower(), settings, lambda: _baseline(config, settings))
-    elif name == "auto" or Path(name).expanduser().is_file() or Recipe.is_shipped(name):
+    elif name == "auto" or os.path.isfile(os.path.expanduser(name)) or Recipe.is_shipped(name):
         recipe = TurboQuantCache(config, None if name == "auto" else name).recipe
         made = Contender(name, recipe.settings(), lambda: TurboQuantCache(config, recipe))
     else:
@@ -119,45 +119,23 @@ def open_model(name: str, tokens: int) -> tuple[Any, Any]:
     return config, tokenizer
 
 
+def choose_dtype(name: str, config: Any, device: "str | torch.device") -> str:
+    """`fast` becomes the checkpoint's dtype if the device has instructions for it, and otherwise float32."""
+    if name != "fast":
+        return name
+    stored, kind = str(config.dtype or torch.float32).removeprefix("torch."), torch.device(device).type
+    if kind == "cpu":
+        native = any(map(torch.cpu.get_capabilities().get, _CPU_FEATURES.get(stored, ())))
+    else:
+        native = (kind, stored) != ("cuda", "bfloat16") or torch.cuda.is_bf16_supported(including_emulation=False)
+    return stored if native else "float32"
+
+
 def load_model(name: str, config: Any, dtype: str, device: "str | torch.device", attention: str | None = None) -> Any:
     """The model. `config` is told its attention implementation, for the caches that are made from it."""
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation=attention).to(device).eval()
     config._attn_implementation = model.config._attn_implementation
     return model
-
-
-def _dataset_text(source: str, column: str, **arguments: Any) -> str:
-    import datasets  # slow to import, and plain text needs none of it
-
-    datasets.disable_progress_bars()
-    try:
-        rows = datasets.load_dataset(**arguments)
-    except Exception as error:  # the hub, Arrow and fsspec share no narrower base
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
-        raise ValueError(f"cannot read {source} ({cause}): check it, or pass a local text with --text FILE") from None
-    names = {name.lower(): name for name in rows.column_names} | {name: name for name in rows.column_names}
-    if (name := names.get(column) or names.get(column.lower())) is None:
-        raise ValueError(f"{source} has no column {column!r}: pass --column with one of {', '.join(rows.column_names)}")
-    texts = [text for text in rows[name] if text is not None]
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError(f"column {name!r} of {source} is not text: pass another with --column")
-    return "\n\n".join(texts)
-
-
-def read_text(file: "str | os.PathLike[str] | None", dataset: str, split: str = "test", column: str = "text") -> str:
-    """A local text, JSON Lines or Parquet file, or else a hub data set given as NAME or NAME:SUBSET."""
-    if file is None:
-        name, _, subset = dataset.partition(":")
-        return _dataset_text(f"data set {dataset}", column, path=name, name=subset or None, split=split)
-    path = Path(file)
-    if not path.is_file():
-        raise ValueError(f"no such file: {path}; check the path given to --text")
-    if kind := _TABLES.get(path.suffix.lower()):
-        return _dataset_text(str(path), column, path=kind, data_files=str(path), split="train")
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8") from None
 
 
 def token_windows(tokenizer: Any, text: str, context: int, count: int) -> Tensor:

@@ -11,18 +11,16 @@ from scipy.stats import binomtest
 from turboquant_hf.eval import haystacks, inputs, plots
 from turboquant_hf.eval.feeding import Prompt
 from turboquant_hf.eval.runs import Row, Run, markdown
+from turboquant_hf.hf.calls import generate
 
 _TOKENS_PER_ANSWER = 12
 
 
 def answer(model: Any, tokenizer: Any, tokens: torch.Tensor, cache: Any, answers: int) -> str:
     """Greedy text after `tokens`, of which the cache may hold some already."""
-    settings = {
-        "max_new_tokens": _TOKENS_PER_ANSWER * answers,
-        "do_sample": False,
-        "pad_token_id": tokenizer.eos_token_id,
-    }
-    out = model.generate(tokens, attention_mask=torch.ones_like(tokens), past_key_values=cache, **settings)
+    out = generate(
+        model, tokens, cache, max_new_tokens=_TOKENS_PER_ANSWER * answers, pad_token_id=tokenizer.eos_token_id
+    )
     return tokenizer.decode(out[0, tokens.shape[1] :], skip_special_tokens=True)
 
 
@@ -44,6 +42,7 @@ def main(args: Namespace) -> None:
     if not 0 <= depths[0] <= depths[-1] <= 1:
         raise ValueError("--depths must lie from 0 (the haystack's start) to 1 (its end)")
     config, tokenizer = inputs.open_model(args.model, lengths[-1])
+    args.dtype = inputs.choose_dtype(args.dtype, config, args.device)
     contenders = inputs.contenders(args.cache, config)
     room = 4 * _TOKENS_PER_ANSWER  # for the longest answer
     for task in tasks:

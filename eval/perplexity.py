@@ -10,6 +10,7 @@ import numpy as np
 from turboquant_hf.eval import inputs, plots
 from turboquant_hf.eval.feeding import score_window
 from turboquant_hf.eval.runs import Row, Run, markdown
+from turboquant_hf.eval.texts import read_text
 
 _COLUMNS = {
     "cache": "",
@@ -52,8 +53,9 @@ def main(args: Namespace) -> None:
     prefill = max(args.context - 256, args.context // 2) if args.prefill is None else args.prefill
     if not 1 <= prefill <= args.context - 2:
         raise ValueError(f"--prefill must leave a token to score: give 1 to {args.context - 2}, or a longer --context")
-    text = inputs.read_text(args.text, args.dataset, args.split, args.column)
+    text = read_text(args.text, args.dataset, args.split, args.column)
     config, tokenizer = inputs.open_model(args.model, args.context)
+    args.dtype = inputs.choose_dtype(args.dtype, config, args.device)
     contenders = inputs.contenders(args.cache, config, aligned=prefill % 64 == 128 % args.step == 0)
     windows = inputs.token_windows(tokenizer, text, args.context, args.windows)
     settings = {name: getattr(args, name) for name in ("model", "context", "windows", "step", "dtype", "attention")}

@@ -1,9 +1,11 @@
 """A run's folder: settings, one file for each finished unit of work, results and a table."""
 
+import hashlib
 import json
 import os
 import platform
 import re
+import shutil
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -50,37 +52,55 @@ def markdown(rows: list[Row], columns: dict[str, str] | None = None) -> str:
     return tabulate(cells, [key.replace("_", " ") for key in columns], "github", disable_numparse=True)
 
 
+def _holds(folder: Path, settings: Row) -> bool:
+    """Whether the folder holds this very run. Anything else that the run would overwrite is refused."""
+    if not any(any(folder.glob(name)) for name in ("settings.json", "predictions/*", "results.*")):
+        return False
+    try:
+        earlier = dict(json.loads((folder / "settings.json").read_bytes())["settings"])
+    except (FileNotFoundError, ValueError, LookupError, TypeError):
+        raise ValueError(f"{folder} holds files that this command did not write: choose another --output") from None
+    if changed := [key for key in settings | earlier if settings.get(key) != earlier.get(key)]:
+        raise ValueError(f"{folder} holds a run with other settings ({', '.join(changed)}): choose another --output")
+    return True
+
+
 class Run:
-    """Running again with the same settings resumes. Under `accelerate launch`, processes share the work."""
+    """Running again with the same settings resumes. Under `accelerate launch`, processes share the work.
+
+    A run works in a subfolder named after its settings, and takes the folder only once every unit is
+    done. So one that fails keeps its units, and stands in no other's way.
+    """
 
     def __init__(self, folder: Path, settings: Row, device: str) -> None:
         self.folder, self.processes = folder, PartialState(cpu=device == "cpu")
         self.device = self.processes.device if device == "cuda" else torch.device(device)
-        settings, file = json.loads(json.dumps(settings)), folder / "settings.json"
+        text = json.dumps(settings, sort_keys=True)
+        self.settings, digest = json.loads(text), hashlib.sha256(text.encode()).hexdigest()[:12]
         with self.processes.main_process_first():
-            if file.exists():
-                earlier = json.loads(file.read_bytes()).get("settings", {})
-                if changed := [key for key in settings | earlier if settings.get(key) != earlier.get(key)]:
-                    raise ValueError(
-                        f"{folder} holds a run with other settings ({', '.join(changed)}): choose another --output"
-                    )
-            elif any(folder.glob("results.*")):
-                raise ValueError(f"{folder} holds results that this command did not write: choose another --output")
-            else:
-                folder.mkdir(parents=True, exist_ok=True)
+            self.workplace = folder if _holds(folder, self.settings) else folder / f"unfinished-{digest}"
+            self.predictions = self.workplace / "predictions"
+            self.predictions.mkdir(parents=True, exist_ok=True)
+            if not (file := self.workplace / "settings.json").exists():
                 write_json(file, {"settings": settings, "versions": versions()})
-            (folder / "predictions").mkdir(exist_ok=True)
 
     def complete(self, units: int, work: Callable[[int], Any], description: str) -> list[Any]:
         """Do the units that are not done yet. The main process gets all their results; others get none."""
-        files = [self.folder / "predictions" / f"{unit:05}.json" for unit in range(units)]
+        files = [self.predictions / f"{unit:05}.json" for unit in range(units)]
         mine = range(self.processes.process_index, units, self.processes.num_processes)
         todo = [unit for unit in mine if not files[unit].exists()]
         quiet = not self.processes.is_main_process
         for unit in track(todo, description, console=Console(stderr=True), disable=quiet, auto_refresh=False):
             write_json(files[unit], work(unit))
         self.processes.wait_for_everyone()
-        return [] if quiet else [json.loads(file.read_bytes()) for file in files]
+        if quiet:
+            return []
+        done = [json.loads(file.read_bytes()) for file in files]
+        if not _holds(self.folder, self.settings):  # another run may have finished there meanwhile
+            for name in ("settings.json", "predictions"):
+                (self.workplace / name).replace(self.folder / name)
+            shutil.rmtree(self.workplace)
+        return done
 
     def publish(self, rows: list[Row], text: str) -> None:
         write_json(self.folder / "results.json", rows)

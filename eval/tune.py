@@ -19,6 +19,7 @@ from turboquant_hf import Recipe, TurboQuantCache
 from turboquant_hf.checkpoints import commit_of
 from turboquant_hf.eval import inputs
 from turboquant_hf.eval.feeding import STEP, Prompt, divergence, score_window, stepped_logits
+from turboquant_hf.eval.texts import read_text
 from turboquant_hf.hf.layer import PackedLayer
 from turboquant_hf.hf.report import storage_bytes
 from turboquant_hf.layout import PAGE
@@ -168,10 +169,10 @@ def main(args: Namespace) -> None:
         raise ValueError(f"cannot write {output}: choose an --output that is new, in a folder that exists")
     if args.context < 2 * _SCORED:
         raise ValueError(f"--context must be at least {2 * _SCORED}, so that tokens are packed")
-    text = inputs.read_text(args.text, args.dataset, args.split, args.column)
+    text = read_text(args.text, args.dataset, args.split, args.column)
     config, tokenizer = inputs.open_model(args.model, args.context)
     tuning, held_out = inputs.token_windows(tokenizer, text, args.context, 2 * args.windows).chunk(2)
-    model = inputs.load_model(args.model, config, args.dtype, args.device)
+    model = inputs.load_model(args.model, config, inputs.choose_dtype(args.dtype, config, args.device), args.device)
     probe = Probe(model, tuning)
     budget = Budget(probe.prompts[0].fill(TurboQuantCache(model.config, "default")))
     most = budget.ratio(Recipe(_LADDERS["key_bits"][0], _LADDERS["value_bits"][0], "none"))

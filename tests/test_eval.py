@@ -2,20 +2,25 @@
 
 import json
 import math
+import re
+import shutil
 import socket
 import weakref
+from functools import wraps
 
 import pytest
 import torch
-import yaml
 from helpers import DEVICE, PROSE, error, python, random_tokens, tiny_model
 from tokenizers import ByteLevelBPETokenizer
-from transformers import DynamicCache, PreTrainedTokenizerFast
+from transformers import DynamicCache, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from turboquant_hf import Recipe, TurboQuantCache
 from turboquant_hf.cli import main
-from turboquant_hf.eval import feeding, haystacks, inputs, needle, perplexity
+from turboquant_hf.eval import bench_models, feeding, haystacks, inputs, needle, perplexity
 from turboquant_hf.eval.runs import markdown
+from turboquant_hf.hf import calls
+
+pytestmark = pytest.mark.filterwarnings("error:`past_key_values` is deprecated")
 
 
 @pytest.fixture(scope="module")
@@ -105,8 +110,8 @@ def test_a_shared_prompt_fills_a_cache_as_the_model_would(family, options):
     model, tokens = tiny_model(family, **options), random_tokens(1, 700)
     for make in (lambda: TurboQuantCache(model.config), lambda: DynamicCache(config=model.config)):
         direct, replayed = make(), feeding.Prompt(model, tokens[:, :600]).fill(make())
-        model(tokens[:, :600], past_key_values=direct)
-        assert error(*(model(tokens[:, 600:], past_key_values=each).logits for each in (direct, replayed))) < 1e-5
+        calls.forward(model, tokens[:, :600], direct)
+        assert error(*(calls.forward(model, tokens[:, 600:], each) for each in (direct, replayed))) < 1e-5
 
 
 def test_steps_match_single_tokens_and_no_logits_are_kept():
@@ -135,6 +140,105 @@ def test_resuming_and_refusing_other_settings(folder, tmp_path, monkeypatch):
     assert results(tmp_path) == whole
 
 
+def test_a_failed_run_keeps_its_work_and_blocks_no_other(folder, tmp_path, monkeypatch):
+    allowed = [True]
+
+    def score(*args):
+        if not allowed:
+            raise OSError("out of memory")
+        allowed.pop()
+        return feeding.score_window(*args)
+
+    monkeypatch.setattr(perplexity, "score_window", score)
+    with pytest.raises(SystemExit, match="out of memory"):
+        main(arguments(folder, tmp_path))
+    kept = {path: path.read_bytes() for path in tmp_path.rglob("*.json")}
+    with pytest.raises(SystemExit, match="nonsense"):
+        main(arguments(folder, tmp_path, "--attention", "nonsense"))
+    shutil.copytree(tmp_path, tmp_path.with_name("copy"))
+    allowed += [True] * 3
+    main(arguments(folder, tmp_path, "--cache", "compact"))
+    assert set(results(tmp_path)) == {"exact", "compact"}
+    assert len(kept) == 2 and all(path.read_bytes() == data for path, data in kept.items())
+    main(arguments(folder, tmp_path.with_name("copy")))  # only one more window is allowed
+    assert results(tmp_path.with_name("copy"))["auto"]["tokens"] == results(tmp_path)["compact"]["tokens"]
+
+
+@pytest.mark.parametrize("name", ["settings.json", "results.md", "predictions/00000.json"])
+def test_a_folder_with_someone_elses_files_is_refused(folder, tmp_path, name):
+    (file := tmp_path / name).parent.mkdir(exist_ok=True)
+    file.write_text("[1]")
+    with pytest.raises(SystemExit, match="did not write"):
+        main(arguments(folder, tmp_path))
+    assert [(path, path.read_text()) for path in tmp_path.rglob("*.*")] == [(file, "[1]")]
+
+
+@pytest.fixture
+def discards_its_cache(monkeypatch):
+    """Sabotage: past 500 tokens the model swaps in a cache of its own, whatever it was given."""
+    forward = LlamaForCausalLM.forward
+
+    @wraps(forward)
+    def sabotaged(self, input_ids, **kwargs):
+        cache = kwargs.get(calls.CACHE_KEYWORD)
+        if cache is not None and cache.get_seq_length() <= 500 < cache.get_seq_length() + input_ids.shape[1]:
+            kwargs[calls.CACHE_KEYWORD] = DynamicCache(config=self.config)
+        return forward(self, input_ids, **kwargs)
+
+    monkeypatch.setattr(LlamaForCausalLM, "forward", sabotaged)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "perplexity --text text.txt --context 600 --output {}",
+        "tune --text text.txt --context 512 --ratio 4 --output {}",
+        "needle --lengths 600 --output {}",
+        "demo --tokens 520",  # the prompt is under 500 tokens, and the answer crosses them
+    ],
+    ids=lambda command: command.split()[0],
+)
+def test_a_model_that_discards_its_cache_gets_no_score(folder, tmp_path, monkeypatch, discards_its_cache, command):
+    monkeypatch.chdir(folder)
+    with pytest.raises(SystemExit, match=r"LlamaForCausalLM ran without the \w+Cache that it was given"):
+        main([*(word.format(tmp_path / "out") for word in command.split()), "--model", "."])
+    assert not (tmp_path / "out").is_file() and not list(tmp_path.rglob("results.*"))
+
+
+def test_nor_does_it_in_the_benchmark_or_lm_evaluation_harness(folder, tmp_path, monkeypatch, discards_its_cache):
+    monkeypatch.setitem(bench_models.SHAPES, bench_models.shape_for(torch.device(DEVICE)), (32, 32, 1, 1, 1, 32, 64))
+    monkeypatch.setattr(bench_models, "_model", bench_models._model.__wrapped__)
+    (_, entries), *_ = bench_models.cases("prefill", torch.device(DEVICE), quick=True)
+    with pytest.raises(ValueError, match="ran without the TurboQuantCache"):
+        entries()[-1].prepare()()
+    pytest.importorskip("lm_eval")
+    from lm_eval.api.instance import Instance
+
+    from turboquant_hf.eval.harness import TurboQuantLM
+
+    model = TurboQuantLM(str(folder), device=DEVICE)
+    for kind, second in (("loglikelihood", " the"), ("generate_until", {"max_gen_toks": 4, "until": ["<eos>"]})):
+        with pytest.raises(ValueError, match="ran without the TurboQuantCache"):
+            getattr(model, kind)([Instance(kind, {}, (PROSE[:2000], second), 0)])
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="the choice of dtype that it checks is a CPU's")
+@pytest.mark.parametrize(("native", "dtype", "size"), [(False, "float32", 4), (True, "bfloat16", 2)])
+def test_the_demo_says_what_it_ran_and_compared(folder, tmp_path, monkeypatch, capsys, native, dtype, size):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    tiny_model(vocab_size=512, dtype=torch.bfloat16, use_cache=False).save_pretrained(tmp_path)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    main(["demo", "--model", str(tmp_path), "--tokens", "900"])
+    printed, progress = capsys.readouterr()
+    tokens = int(re.search(r"reads (\d+) tokens", printed)[1]) + 23
+    plain, ours = (int(cell.replace(",", "")) for cell in re.findall(r"([\d,]+) +[\d.]+$", printed, re.MULTILINE))
+    assert plain == tokens * 2 * 2 * 2 * 32 * size
+    assert f"DynamicCache in {dtype} on cpu: {plain / ours:.1f}x smaller" in printed
+    assert re.search(rf"in bfloat16.*: {plain * 2 / size / ours:.1f}x smaller", printed)
+    assert re.search("the fused kernels.* in 2 of 2 layers", printed)
+    assert f"Loading {tmp_path}" in progress and re.findall(r"Cache: (\w+)", progress) == ["reading", "answering"] * 2
+
+
 @pytest.mark.skipif(DEVICE != "cpu", reason="two CPU processes stand in for two devices")
 def test_two_processes_give_the_same_results(folder, tmp_path):
     main(arguments(folder, tmp_path / "one"))
@@ -145,20 +249,6 @@ def test_two_processes_give_the_same_results(folder, tmp_path):
     assert output.count("written to") == 1
     one, two = (results(tmp_path / name)["auto"] for name in ("one", "two"))
     assert all(two[key] == pytest.approx(one[key], rel=1e-3) for key in ("perplexity", "kl_mean", "bytes"))
-
-
-def test_texts_as_users_save_them(tmp_path):
-    import datasets
-
-    (tmp_path / "a.TXT").write_text("één\n\ntwo", encoding="utf-8-sig", newline="\r\n")
-    (tmp_path / "b.JSONL").write_text('{"Text": "één"}\n{"Text": "two"}\n', encoding="utf-8-sig", newline="\r\n")
-    datasets.Dataset.from_dict({"text": ["één", "two"]}).to_parquet(tmp_path / "c.parquet")
-    assert {inputs.read_text(path, "") for path in tmp_path.iterdir()} == {"één\n\ntwo"}
-    (tmp_path / "set").mkdir()
-    (tmp_path / "c.parquet").rename(tmp_path / "set" / "test.parquet")
-    assert inputs.read_text(None, str(tmp_path / "set")) == "één\n\ntwo"
-    with pytest.raises(ValueError, match=r"cannot read data set .*--text FILE"):
-        inputs.read_text(None, str(tmp_path / "set"), split="absent")
 
 
 @pytest.mark.parametrize(
@@ -260,7 +350,7 @@ def test_lm_evaluation_harness_reads_the_cache(folder, tmp_path, request):
     common |= {"doc_to_text": "context", "doc_to_target": "target"}
     kinds = {"loglikelihood": {}, "generate_until": {"generation_kwargs": {"max_gen_toks": 8, "until": ["<eos>"]}}}
     for kind, own in kinds.items():
-        (tmp_path / f"{kind}.yaml").write_text(yaml.safe_dump({"task": kind, "output_type": kind, **common, **own}))
+        (tmp_path / f"{kind}.yaml").write_text(json.dumps({"task": kind, "output_type": kind, **common, **own}))
 
     def responses(cache):
         model, tasks = (
@@ -278,13 +368,10 @@ def test_lm_evaluation_harness_reads_the_cache(folder, tmp_path, request):
     assert 0 < 3 * error(ours[0], exact[0]) < error(ruined[0], exact[0]) and ruined[1] != ours[1]
 
 
-def test_selftest_demo_and_bench(folder, tmp_path, capsys):
+def test_selftest_and_bench(folder, tmp_path, capsys):
     main(["selftest"])
-    main(["demo", "--model", str(folder), "--tokens", "900"])
     main(["bench", "--suite", "attention", "--only", "1024 tokens", "--quick", "--output", str(tmp_path)])
     printed = capsys.readouterr().out
-    assert all(
-        word in printed for word in ("agree with the reference", "inner_product_bias", "TurboQuantCache", "x smaller")
-    )
+    assert "agree with the reference" in printed and "inner_product_bias" in printed
     rows = json.loads((tmp_path / "results.json").read_text())
     assert rows[-1]["speedup"] == pytest.approx(min(row["ms"] for row in rows[:-1]) / rows[-1]["ms"])

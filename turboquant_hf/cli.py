@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import warnings
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
@@ -14,6 +13,7 @@ from tabulate import tabulate
 from turboquant_hf.selftest import check_kernels, run_self_test
 
 _DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DTYPES = ("auto", "fast", "float32", "bfloat16", "float16")
 _TASKS = ("single", "multi-key", "multi-value", "multi-query", "variable-tracking")
 _SUITES = ("attention", "logits", "encode", "vectors", "prefill", "decode", "memory", "startup")
 
@@ -49,9 +49,8 @@ def _parser() -> argparse.ArgumentParser:
         )
         if dtype:
             sub.add_argument("--model", required=model is None, default=model, help="a hub name or a folder")
-            sub.add_argument(
-                "--dtype", default=dtype, choices=("auto", "float32", "bfloat16", "float16"), help="of the model"
-            )
+            meaning = "of the model; auto is the checkpoint's, and fast is float32 where the device would emulate that"
+            sub.add_argument("--dtype", default=dtype, choices=_DTYPES, help=meaning)
         return sub
 
     def takes_text(sub: Any, windows: int) -> None:
@@ -59,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
         source.add_argument(
             "--dataset", default="Salesforce/wikitext:wikitext-2-raw-v1", help="NAME or NAME:SUBSET on the hub"
         )
-        source.add_argument("--text", type=Path, help="a UTF-8 text, JSON Lines or Parquet file")
+        source.add_argument("--text", type=Path, help="a UTF-8 text, or a JSON Lines, CSV, TSV or Parquet table")
         sub.add_argument("--split", default="test", help="of the data set")
         sub.add_argument("--column", default="text", help="of the data set or table")
         sub.add_argument("--context", type=count, default=2048, help="tokens a window")
@@ -70,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--cache", action="append", help=choices)
         sub.add_argument("--output", type=Path, default=Path("runs") / name, help="the run's folder")
 
-    sub = command("demo", "find a fact in a long text, with the plain cache and with ours", "auto", _DEMO_MODEL)
+    sub = command("demo", "find a fact in a long text, with the plain cache and with ours", "fast", _DEMO_MODEL)
     sub.add_argument("--tokens", type=count, help="the text's length; 4096 if the model allows")
     sub.add_argument("--recipe", default="auto", help="a preset or a recipe file")
 
@@ -124,8 +123,9 @@ def _selftest(args: argparse.Namespace) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     args = _parser().parse_args(argv)
-    # The newest transformers prefers `cache=`, which the oldest that we support does not know.
-    warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
+    if args.command == "demo":
+        # Before transformers is imported, which takes seconds.
+        print(f"Loading {args.model}", file=sys.stderr)
     module = "kernel_report" if args.command == "kernels" else args.command
     try:
         (_selftest if module == "selftest" else import_module(f"turboquant_hf.eval.{module}").main)(args)
