@@ -1,47 +1,21 @@
 """The CPU back end: launchers for the Numba kernels, with the signatures of `reference`."""
 
 import math
-import threading
-from collections.abc import Callable
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from turboquant_hf.kernels import cpu_attend, cpu_encode, cpu_simd, reference
+from turboquant_hf.kernels.cpu_threads import launch
 from turboquant_hf.layout import PAGE, Layout
 from turboquant_hf.pages import Encoder, Pages, Span, Tokens, broadcast_strides
 
 NAME = "numba"
 append = reference.append
 
-# Numba's OpenMP layer binds to the runtime that torch has loaded, so the two share one pool.
-# Starting the layer sets that pool's size, which is torch's to choose.
-_torch_threads = torch.get_num_threads()
-numba.get_num_threads()
-if torch.get_num_threads() != _torch_threads:
-    torch.set_num_threads(_torch_threads)
-
-# Without OpenMP or TBB, Numba aborts the process when two threads launch at once.
-_launching = threading.Lock()
-
-_MOST_THREADS = numba.config.NUMBA_NUM_THREADS
 _MOST_ROWS = 4  # 16 accumulators, which is half the registers
 _MOST_PAGES = 32  # a split's scores stay in L2
-
-
-def _launch(kernel: Callable[..., None], threads: int, *args: object) -> None:
-    """Run with a team of torch's size: OpenMP rebuilds its pool whenever the size changes."""
-    with _launching:
-        if threads >= _MOST_THREADS:
-            return kernel(*args)
-        before = numba.get_num_threads()
-        numba.set_num_threads(threads)
-        try:
-            kernel(*args)
-        finally:
-            numba.set_num_threads(before)
 
 
 def outruns_sdpa(keys: Tokens, span: Span) -> bool:
@@ -104,9 +78,11 @@ def attend(keys: Tokens, values: Tokens, span: Span, query: Tensor, mask: Tensor
         masking = [mask.data_ptr(), is_bool, *broadcast_strides(mask, mask.itemsize), mask.itemsize]
     floats = query.float().contiguous()
     out = floats.new_empty(batch, query_heads, queries, width)
-    call = (floats.data_ptr(), out.data_ptr(), batch, heads, rows, queries, block, *span, threads, *masking)
-    records = keys.memo((values, block, threads), describe)
-    _launch(cpu_attend.attend, threads, np.array([call], cpu_attend.CALL), *records, float(scale))
+    call = (floats.data_ptr(), out.data_ptr(), batch, heads, rows, queries, block, *span, *masking)
+    packed, exact, splits = keys.memo((values, block, threads), describe)
+    tasks = batch * heads * -(-rows // block)
+    scratch = np.zeros((tasks, len(splits) + 1, block, width + 2), np.float32), np.zeros(tasks, np.int64)
+    launch(cpu_attend.attend, np.array([call], cpu_attend.CALL), packed, exact, splits, float(scale), *scratch)
     return out.to(query.dtype)
 
 
@@ -123,7 +99,7 @@ def _products(pages: Pages, operand: Tensor, scoring: bool) -> Tensor:
     operand = operand.reshape(batch * heads, parts, blocks, block, -1).transpose(1, 2).contiguous()
     shape = (1, block, tokens) if scoring else (len(splits), block, pages.layout.columns)
     result = operand.new_empty(batch * heads, blocks, *shape)
-    _launch(cpu_attend.products, threads, side, splits, operand.numpy(), result.numpy(), scoring, threads)
+    launch(cpu_attend.products, side, splits, operand.numpy(), result.numpy(), scoring)
     return result.transpose(1, 2).reshape(batch, heads, shape[0], blocks * block, -1)[:, :, :, :rows]
 
 
@@ -147,17 +123,16 @@ def quantize(layout: Layout, z: Tensor, encoder: Encoder, words: Tensor, offset:
     z, pages = z.contiguous(), words.flatten(1, 2).numpy()
     importance = encoder.importance.expand(*z.shape[:2], -1).flatten(0, 1).contiguous().numpy()
 
-    def launch(source: Tensor, plan: np.ndarray, gain: float) -> None:
-        vectors, threads = source.flatten(0, 1).numpy(), torch.get_num_threads()
-        _launch(cpu_encode.quantize, threads, vectors, plan, layout.levels, importance, gain, pages, offset, threads)
+    def pack(source: Tensor, plan: np.ndarray, gain: float) -> None:
+        launch(cpu_encode.quantize, source.flatten(0, 1).numpy(), plan, layout.levels, importance, gain, pages, offset)
 
-    launch(z, layout.chunk_plan, 0.0 if layout.unbiased else 1.0)
+    pack(z, layout.chunk_plan, 0.0 if layout.unbiased else 1.0)
     if encoder.projection is not None:
         # A sketch is a one-bit quantization of the projected residual, once that has the residual's norm.
         sketch, projected = layout.groups[-1], z @ encoder.projection
         projected *= z.norm(dim=-1, keepdim=True) / projected.norm(dim=-1, keepdim=True).clamp_min(1e-30)
         plan = [(1, sketch.row + chunk, sketch.scale_row, sketch.table) for chunk in range(sketch.chunks)]
-        launch(projected, np.array(plan, dtype=np.int32), math.sqrt(math.pi / 2 / layout.padded))
+        pack(projected, np.array(plan, dtype=np.int32), math.sqrt(math.pi / 2 / layout.padded))
 
 
 def encode(layout: Layout, vectors: Tensor, means: Tensor, encoder: Encoder, words: Tensor, offset: int) -> None:

@@ -11,9 +11,10 @@ at every decode step would cost more than attending to a short context does.
 from typing import Any
 
 import numpy as np
-from numba import njit, prange
 
 from turboquant_hf.kernels.cpu_intrinsics import bits_of_float, fetch_add, float_from_bits, pointer, run
+from turboquant_hf.kernels.cpu_jit import kernel
+from turboquant_hf.kernels.cpu_threads import Team, in_parallel
 from turboquant_hf.layout import PAGE
 
 Array = np.ndarray
@@ -32,12 +33,15 @@ PACKED = _record(
 )
 EXACT = _record("dense_routine data head_stride width pins pin_count start")
 CALL = _record(
-    "query out batch heads rows queries block offset length threads"
+    "query out batch heads rows queries block offset length"
     " mask mask_is_bool mask_batch mask_head mask_query mask_column"
 )
 
-# No "nnan" or "ninf": masks are infinities, and a NaN in the cache must reach the output.
-kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "reassoc", "nsz"})
+
+@kernel
+def take(counter: Array) -> int:
+    """A number that no other thread gets from the int64 at `counter[0]`."""
+    return fetch_add(np.int64(counter.ctypes.data))
 
 
 @kernel
@@ -238,12 +242,11 @@ def _merge(call: Record, head: int, row: int, partials: Array) -> None:
 
 @kernel
 def _attend_items(
-    calls: Array, packed: Array, exact: Array, splits: Array, scale: float, partials: Array, counters: Array
+    counter: Array, calls: Array, packed: Array, exact: Array, splits: Array, scale: float, partials: Array, done: Array
 ) -> None:
-    """One thread's loop. `counters` has each task's finished items, then the next item to take."""
     call, (tasks, items) = calls[0], partials.shape[:2]
-    blocks, base = tasks // (call.batch * call.heads), np.int64(counters.ctypes.data)
-    ticket = fetch_add(base + 8 * tasks)
+    blocks = tasks // (call.batch * call.heads)
+    ticket = take(counter)
     while ticket < tasks * items:
         # Row blocks are innermost, so that they meet a split while it is still in cache.
         head, item, block = ticket // (items * blocks), ticket // blocks % items, ticket % blocks
@@ -252,23 +255,28 @@ def _attend_items(
             _attend_split(call, packed, exact[0], head, row, splits[item], scale, partials[task, item])
         else:
             _attend_exact(call, exact, head, row, scale, partials[task, item])
-        if fetch_add(base + 8 * task) == items - 1:
+        if take(done[task:]) == items - 1:
             _merge(call, head, row, partials[task])
-        ticket = fetch_add(base + 8 * tasks)
+        ticket = take(counter)
 
 
 @kernel
-def _buffers(call: Record, items: int, width: int) -> tuple[Array, Array]:
-    tasks = call.batch * call.heads * -(-call.rows // call.block)
-    return np.zeros((tasks, items, call.block, width + 2), f32), np.zeros(tasks + 1, np.int64)
+def attend(
+    team: Team,
+    counter: Array,
+    calls: Array,
+    packed: Array,
+    exact: Array,
+    splits: Array,
+    scale: float,
+    partials: Array,
+    done: Array,
+) -> None:
+    """`calls` holds one CALL; `packed` and `exact` hold the keys' record, then the values'.
 
-
-@njit(cache=True, nogil=True, parallel=True)
-def attend(calls: Array, packed: Array, exact: Array, splits: Array, scale: float) -> None:
-    """`calls` holds one CALL; `packed` and `exact` hold the keys' record, then the values'."""
-    partials, counters = _buffers(calls[0], len(splits) + 1, exact[1].width)
-    for _ in prange(calls[0].threads):
-        _attend_items(calls, packed, exact, splits, scale, partials, counters)
+    The last two are scratch, and start as zeros: [tasks, items, block, width + 2], and each task's finished items.
+    """
+    in_parallel(team, _attend_items, (counter, calls, packed, exact, splits, scale, partials, done))
 
 
 @kernel
@@ -282,21 +290,29 @@ def _product_item(sides: Array, head: int, split: Array, operand: Array, result:
         _sum_pages(side, head, split, operand.ctypes.data + offset, operand.shape[1], result.reshape(-1))
 
 
-@njit(cache=True, nogil=True, parallel=True)
-def products(sides: Array, splits: Array, operand: Array, result: Array, scoring: bool, threads: int) -> None:
+@kernel
+def _product_items(counter: Array, sides: Array, splits: Array, operand: Array, result: Array, scoring: bool) -> None:
+    heads, blocks = operand.shape[:2]
+    item = take(counter)
+    while item < heads * len(splits):
+        head, index = item // len(splits), item % len(splits)
+        source, target = (splits[index, 2], 0) if scoring else (0, index)
+        for block in range(blocks):
+            operands, results = operand[head, block, source], result[head, block, target]
+            _product_item(sides, head, splits[index], operands, results, scoring)
+        item = take(counter)
+
+
+@kernel
+def products(
+    team: Team, counter: Array, sides: Array, splits: Array, operand: Array, result: Array, scoring: bool
+) -> None:
     """Either half of attention alone, on arrays [heads, row blocks, parts, block, n].
 
     Scoring reads a part for each segment and writes a single one. Summing reads a single part and
     writes one for each split.
     """
-    heads, blocks = operand.shape[:2]
-    for thread in prange(threads):
-        for item in range(thread, heads * len(splits), threads):
-            head, index = item // len(splits), item % len(splits)
-            source, target = (splits[index, 2], 0) if scoring else (0, index)
-            for block in range(blocks):
-                operands, results = operand[head, block, source], result[head, block, target]
-                _product_item(sides, head, splits[index], operands, results, scoring)
+    in_parallel(team, _product_items, (counter, sides, splits, operand, result, scoring))
 
 
 @kernel

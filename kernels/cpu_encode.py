@@ -1,10 +1,11 @@
 """Quantizing and packing on the CPU, in Numba. Tokens are innermost, so every loop vectorises."""
 
 import numpy as np
-from numba import njit, prange
 
-from turboquant_hf.kernels.cpu_attend import Array, f32, kernel
+from turboquant_hf.kernels.cpu_attend import Array, f32, take
 from turboquant_hf.kernels.cpu_intrinsics import bits_of_float, float_from_bits
+from turboquant_hf.kernels.cpu_jit import kernel
+from turboquant_hf.kernels.cpu_threads import Team, in_parallel
 from turboquant_hf.layout import CHUNK, PAGE
 
 
@@ -76,15 +77,31 @@ def _quantize_page(
         first = stop
 
 
-@njit(cache=True, nogil=True, parallel=True)
+@kernel
+def _quantize_pages(
+    counter: Array, z: Array, plan: Array, levels: Array, importance: Array, gain: float, words: Array, offset: int
+) -> None:
+    heads, tokens = z.shape[:2]
+    item = take(counter)
+    while item < heads * -(-(offset + tokens) // PAGE):
+        page, head = item // heads, item % heads
+        start, stop = max(page * PAGE - offset, 0), (page + 1) * PAGE - offset
+        slot = (start + offset) % PAGE
+        _quantize_page(z[head, start:stop], plan, levels, importance[head], gain, words[page, head], slot)
+        item = take(counter)
+
+
+@kernel
 def quantize(
-    z: Array, plan: Array, levels: Array, importance: Array, gain: float, words: Array, offset: int, threads: int
+    team: Team,
+    counter: Array,
+    z: Array,
+    plan: Array,
+    levels: Array,
+    importance: Array,
+    gain: float,
+    words: Array,
+    offset: int,
 ) -> None:
     """Pack z [heads, tokens, padded] into words [pages, heads, rows, PAGE], from slot `offset`."""
-    heads, tokens = z.shape[:2]
-    for thread in prange(threads):
-        for item in range(thread, heads * -(-(offset + tokens) // PAGE), threads):
-            page, head = item // heads, item % heads
-            start, stop = max(page * PAGE - offset, 0), (page + 1) * PAGE - offset
-            slot = (start + offset) % PAGE
-            _quantize_page(z[head, start:stop], plan, levels, importance[head], gain, words[page, head], slot)
+    in_parallel(team, _quantize_pages, (counter, z, plan, levels, importance, gain, words, offset))

@@ -1,7 +1,8 @@
-"""Turning a vector routine's IR into callable code, which is kept on disk for later processes."""
+"""Compiling Numba kernels and vector routines, and keeping them on disk for later processes where that is allowed."""
 
 import hashlib
 import inspect
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, wraps
@@ -11,6 +12,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 from llvmlite import ir
+from numba import njit
 from numba.core.compiler_lock import global_compiler_lock
 from numba.misc.appdirs import user_cache_dir
 
@@ -18,6 +20,20 @@ from turboquant_hf import codebooks, layout
 
 ENTRY = "routine"
 _engines: list[Any] = []  # An engine owns its machine code.
+
+# A child forked in the middle of another thread's compilation would wait for this lock for ever.
+if hasattr(os, "register_at_fork"):
+    _unlock = global_compiler_lock.release
+    os.register_at_fork(before=global_compiler_lock.acquire, after_in_parent=_unlock, after_in_child=_unlock)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """`njit`, with the options that every kernel shares."""
+    # No "nnan" or "ninf": masks are infinities, and a NaN in the cache must reach the output.
+    compiled = njit(function, nogil=True, error_model="numpy", fastmath={"contract", "reassoc", "nsz"})
+    with suppress(RuntimeError):  # Numba found no folder that it may write to
+        compiled.enable_caching()
+    return compiled
 
 
 @cache
