@@ -17,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from turboquant_hf.kernels import gpu, triton_attend
+from turboquant_hf.kernels import gpu, triton_attend, triton_start
 from turboquant_hf.layout import PAGE
 
 TARGETS = {
@@ -127,6 +127,7 @@ def _compiling_for(target: str, launch: Callable[..., None]) -> Iterator[None]:
 
 def compile_launches(target: str, launches: Callable[[], object]) -> list[KernelReport]:
     """Report on every kernel that `launches` would start through `kernels.gpu`. None of them runs."""
+    triton_start.ensure_cache()
     reports = []
 
     def compile_only(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, warps: int) -> None:
