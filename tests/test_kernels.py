@@ -1,14 +1,16 @@
 """Each back end against float64 on the same bytes. Triton runs on a GPU if there is one, else interpreted."""
 
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
+from itertools import accumulate
 
 import pytest
 import torch
 from helpers import DEVICE, error
 
-from turboquant_hf import Recipe, fitting
-from turboquant_hf.kernels import composed, cpu_simd, reference
+from turboquant_hf import Recipe, fitting, paging
+from turboquant_hf.kernels import composed, cpu_simd, cpu_threads, reference
 from turboquant_hf.layout import PAGE
 from turboquant_hf.pages import Span
 from turboquant_hf.store import Store
@@ -36,15 +38,28 @@ class Backend:
     def randn(self, *shape):
         return torch.randn(shape).to(self.device)
 
-    def store(self, recipe, width, length=None, dtype=torch.float32, batch=2, size=1.0, pieces=1):
+    def store(
+        self,
+        recipe,
+        width,
+        length=None,
+        dtype=torch.float32,
+        batch=2,
+        size=1.0,
+        pieces=1,
+        value_width=None,
+        sliding_window=None,
+    ):
         """A store whose last page is partly filled, and whose unused slots are all NaN."""
-        store, length = Store(Recipe.load(recipe)), length or max(4 * width, 256) + 150
+        widths = (width, value_width or width)
+        store, length = Store(Recipe.load(recipe), sliding_window), length or max(4 * max(widths), 256) + 150
         for _ in range(pieces):
-            keys, values = ((self.randn(batch, 2, length // pieces, width) + 1).mul(size).to(dtype) for _ in range(2))
+            keys, values = ((self.randn(batch, 2, length // pieces, n) + 1).mul(size).to(dtype) for n in widths)
             store.append(keys, values)
             store.settle(self.randn(batch, 2, 1, length // pieces, width))
         store.crop(store.packed_end - 37)
         store.append(keys[:, :, :45], values[:, :, :45])
+        store.evict()
         for side in store.sides:
             side.exact[:, :, side.slot(store.length) :] = torch.nan
             side.exact[:, :, : side.pins.shape[2]][side.pins < 0] = torch.nan
@@ -68,6 +83,18 @@ class Backend:
         self.close(actual, expected, tolerance)
         return actual
 
+    def check_reading(self, store, offset=0):
+        """Every kernel that reads pages, for three query heads a group."""
+        span = Span(offset, store.length)
+        keys, values = (decode(side, span) for side in store.sides)
+        batch, heads, tokens, width = keys.shape
+        query, weights = self.randn(batch, heads, 3, width), self.randn(batch, heads, 3, tokens) * 50
+        self.check_attention(store, query.view(batch, -1, 1, width), offset=offset)
+        self.close(composed.logits(self.kernels, store.sides[0], span, query), query.double() @ keys.mT)
+        self.close(composed.weighted_sum(self.kernels, store.sides[1], span, weights), weights.double() @ values)
+        for side, expected in zip(store.sides, (keys, values), strict=True):
+            self.close(composed.dequantize(self.kernels, side, span), expected)
+
 
 def decode(side, span):
     """The format's definition in float64, page by page, sharing nothing with `composed`."""
@@ -77,10 +104,25 @@ def decode(side, span):
             reference.unpack(pages.layout, pages.words(split), torch.float64) @ pages.basis(split.segment).double()
         )
         parts.append(vectors + pages.page_means(split)[..., : pages.layout.width])
+    parts.insert(0, torch.full_like(parts[0], torch.nan).repeat(1, 1, pages.first, 1))  # evicted
     dense = torch.cat([torch.cat(parts, 2)[:, :, : pages.end], side.window(pages.end, span.length)], 2)
     for row, head, slot in (side.pins >= 0).nonzero().tolist():
         dense[row, head, side.pins[row, head, slot]] = side.exact[row, head, slot].double()
     return dense[:, :, span.offset :]
+
+
+def with_segments(side, starts):
+    """The same codes, read in segments that begin at these pages. No two have the same means or key bases."""
+    pages, device = side.pages, side.exact.device
+    batch, heads, _, padded = pages.means.shape
+    pages = replace(pages, starts=starts, choices=pages.choices[:, :1].repeat(1, len(starts)))
+    if pages.layout.method != "fitted":
+        return replace(side, pages=replace(pages, means=torch.randn(batch, heads, len(starts), padded).to(pages.means)))
+    pool = batch * len(starts)
+    bases = torch.stack([pages.bases[0].roll(index, -1) for index in range(pool)])
+    choices = torch.randperm(pool).view(batch, -1).to(device, torch.int32)
+    importance = pages.importance[:1].repeat(pool, 1, 1)
+    return replace(side, pages=replace(pages, bases=bases, importance=importance, choices=choices))
 
 
 @pytest.fixture(params=["reference", "cpu", "gpu"])
@@ -90,15 +132,35 @@ def backend(request):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_reading_kernels_on_every_kind_of_layout(backend, name):
-    recipe, width = LAYOUTS[name]
-    store, query = backend.store(recipe, width, batch=1), backend.randn(1, 6, 1, width)
-    backend.check_attention(store, query)
-    span = Span(0, store.length)
-    keys, values = (decode(side, span) for side in store.sides)
-    folded, weights = query.view(1, 2, 3, width), backend.randn(1, 2, 3, store.length) * 50
-    backend.close(composed.logits(backend.kernels, store.sides[0], span, folded), folded.double() @ keys.mT)
-    backend.close(composed.weighted_sum(backend.kernels, store.sides[1], span, weights), weights.double() @ values)
-    backend.close(composed.dequantize(backend.kernels, store.sides[0], span), keys)
+    backend.check_reading(backend.store(*LAYOUTS[name], batch=1))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "width", "value_width"), [("default", 72, 32), ("default", 32, 80), ("paper", 48, 32)]
+)
+def test_keys_and_values_of_unequal_width(backend, recipe, width, value_width):
+    backend.check_reading(backend.store(recipe, width, batch=1, value_width=value_width))
+
+
+@pytest.mark.parametrize("recipe", ["default", "paper"])
+def test_evicted_pages(backend, recipe):
+    store = backend.store(recipe, 32, length=1200, batch=1, pieces=4, sliding_window=400)
+    keys, offset = store.sides[0], store.visible_from(store.length)
+    assert keys.pages.first >= 4 and offset % PAGE
+    assert recipe == "paper" or ((keys.pins >= 0) & (keys.pins < keys.pages.first * PAGE)).any()
+    backend.check_reading(store, offset)
+    mask = backend.randn(1, 1, 2, store.length - offset) > 0
+    backend.check_attention(store, backend.randn(1, 4, 2, 32), mask, offset)
+
+
+@pytest.mark.parametrize("first", [0, 11], ids=["whole", "evicted into a segment"])
+def test_a_dozen_segments_of_uneven_length(backend, first):
+    *starts, count = accumulate([1, 2, 1, 1, 1, 1, 1, 1, 1, 3, 1, 2], initial=0)
+    store = backend.store("default", 32, length=count * PAGE + 100, batch=1)
+    assert store.sides[0].pages.count == count
+    sides = (with_segments(side, tuple(starts)) for side in store.sides)
+    store.sides = tuple(replace(side, pages=paging.keep(side.pages, first, side.pages.end, False)) for side in sides)
+    backend.check_reading(store, first * PAGE)
 
 
 @pytest.mark.parametrize(("group", "queries"), [(1, 1), (4, 1), (7, 1), (16, 1), (3, 5)])
@@ -191,10 +253,11 @@ def test_encode_writes_float64s_codes_and_only_its_own_slots(backend, name):
         assert error(decoded, wanted) < 0.02 and not decoded[0, 0, 3].any()
 
 
-def test_append(backend):
-    store = backend.store("default", 32)
+@pytest.mark.parametrize(("width", "value_width"), [(32, 32), (72, 32), (32, 80)])
+def test_append(backend, width, value_width):
+    store = backend.store("default", width, value_width=value_width)
     keys, values = (replace(side, exact=side.exact.clone()) for side in store.sides)
-    new_keys, new_values = backend.randn(2, 3, 2, 32).transpose(1, 2), backend.randn(2, 2, 3, 32)
+    new_keys, new_values = backend.randn(2, 3, 2, width).transpose(1, 2), backend.randn(2, 2, 3, value_width)
     backend.kernels.append(keys, values, new_keys, new_values, store.length)
     assert torch.equal(keys.window(store.length, store.length + 3), new_keys)
     assert torch.equal(values.window(store.length, store.length + 3), new_values)
@@ -208,6 +271,22 @@ def test_cpus_with_narrower_vectors(monkeypatch, name, lanes):
     monkeypatch.setattr(cpu_simd, "host_lanes", lambda host=cpu_simd.host_lanes(): min(lanes, host))  # noqa: B008
     backend, (recipe, width) = Backend("cpu"), LAYOUTS[name]
     backend.check_attention(backend.store(recipe, width), backend.randn(2, 6, 1, width))
+
+
+@pytest.mark.parametrize("openmp", [True, False])
+def test_more_threads_than_one(monkeypatch, request, openmp):
+    if not openmp:
+        monkeypatch.setattr(cpu_threads, "_openmp_entry", lambda: None)
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
+    backend = Backend("cpu")
+    store = backend.store("default", 32, length=3000)
+    backend.check_reading(store)
+    pages, vectors = store.sides[0].pages, backend.randn(2, 2, 8 * PAGE, 32)
+    packed = [torch.zeros_like(pages.slabs[0][:8]) for _ in range(2)]
+    for kernels, words in zip((backend.kernels, reference), packed, strict=True):
+        kernels.encode(pages.layout, vectors, pages.means[:, :, :8], fitting.encoder_for(pages, 0), words, 0)
+    assert (packed[0] != packed[1]).float().mean() < 1e-3
 
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"], indirect=True)
