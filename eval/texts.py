@@ -26,8 +26,8 @@ def _position(names: Sequence[str], column: str) -> int:
 
 def _decoded(path: Path) -> str:
     text = path.read_text(encoding="utf-8-sig")
-    if "\0" in text:  # UTF-16 with no byte-order mark, or a binary file
-        raise UnicodeError
+    if "\0" in text:
+        raise ValueError("it has NUL characters, as UTF-16 and binary files do: save it as UTF-8 text")
     return text
 
 
@@ -48,16 +48,17 @@ def _delimited_cells(dialect: str, path: Path, column: str) -> Iterator[str]:
     text = _decoded(path)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # a cell may hold a whole document
     reader = csv.reader(io.StringIO(text), dialect, strict=True)
-    rows = filter(any, reader)
+    rows = (row for row in reader if any(map(str.strip, row)))
     try:
         if header := next(rows, None):
             position = _position(header, column)
             for row in rows:
                 if len(row) != len(header):
-                    raise csv.Error(f"{len(row)} cells, and the header has {len(header)}")
+                    raise ValueError(f"{len(row)} cells, and the header has {len(header)}")
                 yield from filter(None, [row[position]])
-    except csv.Error as error:
-        raise ValueError(f"line {reader.line_num}: {error}; check its separators and quotes") from None
+    except (csv.Error, ValueError) as error:
+        form = f"a header, then rows of cells separated by {reader.dialect.delimiter!r}, with quotes closed"
+        raise ValueError(f"line {reader.line_num}: {error} (expected {form})") from None
 
 
 def _parquet_cells(path: Path, column: str) -> list[Any]:

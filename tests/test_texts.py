@@ -10,7 +10,7 @@ from turboquant_hf.eval.texts import read_text
 
 ROWS = ['één, "twee"\ndrie', "NA", "007", "2024-01-01"]
 TEXT = "\n\n".join(ROWS)
-CSV = 'id,Text\n1,"één, ""twee""\ndrie"\n2,NA\n\n3,007\n4,\n5,2024-01-01\n,\n'
+CSV = 'id,Text\n1,"één, ""twee""\ndrie"\n2,NA\n\n  \n3,007\n4,\n5,2024-01-01\n,\n'
 FILES = {
     "txt": TEXT,
     "jsonl": "\n".join(json.dumps({"Text": row}, ensure_ascii=False) for row in [*ROWS, None]) + "\n\n",
@@ -65,12 +65,12 @@ def test_a_data_set_in_a_folder(tmp_path):
         ("a.jsonl", b'{"body": "a"}', "no column 'text'.*body"),
         ("a.jsonl", b"3", "must be an object"),
         pytest.param("a.json", b"[" * 10**5, "recursion", id="deep"),
-        ("a.csv", b"id;text\n1;a", "no column 'text'.*id;text"),
+        ("a.csv", b"id;text\n1;a", "no column 'text'.*id;text.*separated by ','"),
         ("a.csv", b"text,text\na,b", "2 columns named 'text'"),
         ("a.csv", b"text\none\ntwo, three", "line 3: 2 cells, and the header has 1"),
         ("a.csv", b'text\n"one\ntwo', "line 3: .*quotes"),
         ("a.csv", "text\néén".encode("cp1252"), "not UTF-8"),
-        ("a.txt", "one".encode("utf-16-le"), "not UTF-8"),
+        ("a.txt", "one".encode("utf-16-le"), "NUL characters"),
         ("a.parquet", b"", "Parquet"),
     ],
 )
