@@ -89,7 +89,9 @@ def main(args: Namespace) -> None:
     headers = ("cache", "answer", "bytes", "tokens/s")
     print(f"\n{tabulate(rows, headers, floatfmt='.1f', intfmt=',', disable_numparse=[1])}\n")
     smaller, faster = rows[0][2] / rows[-1][2], rows[-1][3] / rows[0][3]
-    print(f"Against DynamicCache in {dtype} on {model.device}: {smaller:.1f}x smaller, and {faster:.1f}x the speed.")
+    print(
+        f"Against DynamicCache in {dtype} on {model.device}: {smaller:.1f}x smaller, {faster:.1f}x the decoding speed."
+    )
     if model.dtype.itemsize > 2:
         print(f"Against the same tokens in bfloat16: {smaller * 2 / model.dtype.itemsize:.1f}x smaller.")
     if isinstance(cache, TurboQuantCache):
