@@ -1,15 +1,18 @@
 """`TurboQuantCache`."""
 
 import os
+import sys
+from dataclasses import replace
+from types import FrameType
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedConfig, StaticCache, cache_utils
 
-from turboquant_hf.hf import report, saving
+from turboquant_hf.hf import callers, report, saving
 from turboquant_hf.hf.layer import PackedHybridLayer, PackedLayer
-from turboquant_hf.hf.model import ModelFacts
+from turboquant_hf.hf.model import ModelFacts, may_cross_attend
 from turboquant_hf.recipe import Recipe, recipe_for_model
 
 _ATTENTION = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
@@ -28,8 +31,8 @@ class TurboQuantCache(Cache):
     """
 
     def __new__(cls, config: PreTrainedConfig | None = None, *args: Any, **kwargs: Any) -> Any:
-        is_seq2seq = cls is TurboQuantCache and getattr(config, "is_encoder_decoder", False)
-        return super().__new__(_EncoderDecoderCache if is_seq2seq else cls)
+        has_halves = cls is TurboQuantCache and isinstance(config, PreTrainedConfig) and may_cross_attend(config)
+        return super().__new__(_EncoderDecoderCache if has_halves else cls)
 
     def __init__(
         self,
@@ -46,6 +49,7 @@ class TurboQuantCache(Cache):
         self.model = ModelFacts(config)
         self.recipe = recipe_for_model(self.model.fields) if recipe is None else Recipe.load(recipe)
         self._max_cache_len = max_cache_len
+        self._opener: tuple[int, int] | None = None  # the layer that the last call began, and its caller's id
 
         # transformers decides what each layer is, and we replace the kinds that we can pack.
         layers = DynamicCache(config=self.model.decoder).layers
@@ -54,7 +58,9 @@ class TurboQuantCache(Cache):
         for index, layer in enumerate(layers):
             window = getattr(layer, "sliding_window", None)
             args = (self.recipe.for_layer(index), window, max_cache_len, self.model.fields.get("kv_lora_rank"))
-            if type(layer) in _ATTENTION:
+            if index in self.model.cross_layers:
+                layers[index] = PackedLayer(replace(args[0], key_bits="exact", value_bits="exact"), None, None, None)
+            elif type(layer) in _ATTENTION:
                 layers[index] = PackedLayer(*args)
             elif type(layer) in _HYBRID:
                 layers[index] = PackedHybridLayer(layer.number_of_states, *args)
@@ -67,6 +73,12 @@ class TurboQuantCache(Cache):
         Cache.__init__(
             self, layers, offloading=offloading and torch.cuda.is_available(), offload_only_non_sliding=False
         )
+
+    def __bool__(self) -> bool:
+        """True, except where a Phi-3 would discard a true cache to no purpose."""
+        if not self.model.first_context or (length := self.get_seq_length()) > self.model.first_context:
+            return True
+        return bool(length) and callers.truth_value(sys._getframe(1), self.model)
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -82,9 +94,27 @@ class TurboQuantCache(Cache):
             raise ValueError(
                 self.model.mismatch(f"it has {len(self.layers)} cache layers, and the model uses layer {layer_idx}")
             )
-        elif isinstance(self.layers[layer_idx], PackedLayer) and not self.layers[layer_idx].is_initialized:
-            self.model.check(key_states)
+        elif isinstance(layer := self.layers[layer_idx], PackedLayer) and (self._opener or not layer.is_initialized):
+            self._check_first_pass(key_states, layer_idx, sys._getframe(1))
         return self._update(key_states, value_states, layer_idx, self.model.shows_queries)
+
+    def _check_first_pass(self, keys: Tensor, index: int, caller: FrameType) -> None:
+        """Refuse another model's keys, and a model that would write the same layer twice."""
+        module = callers.calling_module(caller)
+        opener, self._opener = self._opener, None
+        if not self.layers[index].is_initialized:
+            self.model.check(keys)
+            callers.check_single_prefill(caller)
+            # In a model's last layer, the next writer may belong to the next pass.
+            if module is not None and any(isinstance(layer, PackedLayer) for layer in self.layers[index + 1 :]):
+                self._opener = (index, id(module))
+        elif opener and module is not None and opener[0] == index and opener[1] != id(module):
+            self.reset()
+            raise ValueError(
+                f"this {self.model.fields['model_type']} model writes twice into cache layer {index} in one pass, the "
+                f"second time from a {type(module).__name__}. If that is cross-attention, pass "
+                "EncoderDecoderCache(cache, DynamicCache())"
+            )
 
     def _update(self, keys: Tensor, values: Tensor, index: int, lazy: bool) -> Any:
         if self.offloading and keys.is_cuda:
@@ -95,10 +125,13 @@ class TurboQuantCache(Cache):
 
     def crop(self, tokens_to_remove: int) -> None:
         """Remove the last `-tokens_to_remove` tokens, packed or not."""
-        for layer in self.layers:
-            if isinstance(layer, PackedLayer):
-                layer.length_after_crop(tokens_to_remove)  # refuse before any layer has changed
-        Cache.crop(self, tokens_to_remove)
+        layers = [layer for index, layer in enumerate(self.layers) if index not in self.model.cross_layers]
+        # Refuse before any layer has changed.
+        lengths = [layer.length_after_crop(tokens_to_remove) for layer in layers if isinstance(layer, PackedLayer)]
+        for layer in layers:
+            layer.crop(tokens_to_remove)
+        for index in () if any(lengths) else self.model.cross_layers:
+            self.layers[index].reset()
 
     def layer_reports(self) -> list[report.LayerReport]:
         """The rows of `report()`, as data."""
@@ -134,13 +167,24 @@ class TurboQuantCache(Cache):
 
 
 class _EncoderDecoderCache(TurboQuantCache, EncoderDecoderCache):
-    """What an encoder-decoder model gets: packed self-attention, and exact cross-attention."""
+    """What a model that may cross-attend gets: packed self-attention, and exact cross-attention."""
 
     def __init__(self, config: PreTrainedConfig, *args: Any, **kwargs: Any) -> None:
         TurboQuantCache.__init__(self, config, *args, **kwargs)
         decoder = object.__new__(TurboQuantCache)
         decoder.__dict__.update(self.__dict__)
-        EncoderDecoderCache.__init__(self, decoder, DynamicCache(config=self.model.decoder))
+        self._start_cross_attention(decoder)
+
+    def _start_cross_attention(self, decoder: Cache) -> None:
+        # Made without the config, whose sliding window would cut the encoder's tokens.
+        cross = DynamicCache()
+        cross.layers.extend(cache_utils.DynamicLayer() for _ in self.layers)
+        EncoderDecoderCache.__init__(self, decoder, cross)
+
+    def reset(self) -> None:
+        # transformers 5.17 resets a dynamic layer to zeros of the same length, which would be attended.
+        self.self_attention_cache.reset()
+        self._start_cross_attention(self.self_attention_cache)
 
     def check_dynamic_cache(self, method: str) -> None:
         """Both halves can repeat and select rows."""

@@ -21,6 +21,7 @@ _IDENTITY = (
     "vocab_size",
     "sliding_window",
 )
+_CROSS_ATTENTION = ("cross_attention_hidden_size", "encoder_hidden_size", "encoder_layers")
 
 
 def _numbers(value: Any, name: str = "") -> list[tuple[str, int]]:
@@ -32,19 +33,42 @@ def _numbers(value: Any, name: str = "") -> list[tuple[str, int]]:
     return [(name, value)] if type(value) is int and value > 0 else []
 
 
+def may_cross_attend(config: PreTrainedConfig) -> bool:
+    """Whether a decoder can be given an encoder's states. A yes that is wrong costs nothing.
+
+    Few configs say so outright: BLIP's, TrOCR's and MusicGen's only have a size for those states, and a
+    decoder taken from BART or Whisper only has its encoder's depth.
+    """
+    text = config.get_text_config(decoder=True)
+    says_so = config.is_encoder_decoder or text.is_encoder_decoder or getattr(text, "add_cross_attention", False)
+    return says_so or any(hasattr(text, name) for name in _CROSS_ATTENTION)
+
+
 class ModelFacts:
     def __init__(self, config: PreTrainedConfig) -> None:
-        self.config = config if config.is_encoder_decoder else config.get_text_config(decoder=True)
         text = config.get_text_config(decoder=True)
-        if getattr(text, "num_decoder_layers", None):  # T5's `num_hidden_layers` is its encoder's
+        # A flat encoder-decoder's `text` is a copy, which would not follow a change of attention.
+        self.config = text if any(text is getattr(config, name, None) for name in config.sub_configs) else config
+        if text.is_encoder_decoder and text is self.config:  # one nested in another model
+            text = text.get_text_config(decoder=True)
+        # The `num_hidden_layers` of T5, and of a BART decoder used alone, is the encoder's.
+        depth = getattr(text, "num_decoder_layers", None)
+        if own := vars(text).get("decoder_layers"):
+            depth = max(own, text.num_hidden_layers)
+        if depth and depth != text.num_hidden_layers:
             text = copy.copy(text)
-            text.num_hidden_layers = text.num_decoder_layers
+            text.num_hidden_layers = depth
         self.decoder = text
         self.fields: dict[str, Any] = text.to_dict()
         self.fields |= {alias: self.fields[name] for alias, name in text.attribute_map.items() if name in self.fields}
         # A hub model has a name that means the same everywhere; a folder's name does not.
         folder = Path(config.name_or_path)
         self.hub_name = None if folder.exists() else folder.name.lower()
+        # Layers that hold an image's tokens in place of the text's (Mllama).
+        self.cross_layers: list[int] = self.fields.get("cross_attention_layers") or []
+        # Past this many tokens, a Phi-3 discards a cache that is no longer. Other models have 0.
+        self.first_context: int = self.fields.get("original_max_position_embeddings") or 0
+        self.changes_rope = (self.fields.get("rope_parameters") or {}).get("rope_type") != "default"
 
     @property
     def shows_queries(self) -> bool:
