@@ -1,6 +1,10 @@
 """Model families, each as a tiny random-weight model."""
 
+import copy
+import warnings
+
 import pytest
+import sweep
 import torch
 from helpers import (
     DEVICE,
@@ -195,6 +199,159 @@ def test_an_encoder_decoders_self_attention(family, wrapped):
     )
     assert 0 < error(torch.stack(ours.logits), torch.stack(exact.logits)) < 0.03
     assert paths(cache) == {"fused"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "parts"),
+    [
+        ("image-to-text", "blip", None),
+        ("image-to-text", "blip-2", {"text_config": "t5"}),
+        ("image-to-text", "mllama", None),
+        ("image-to-text", "vision-encoder-decoder", None),
+        ("speech", "speech-encoder-decoder", None),
+        *(("decoder-with-states", name, None) for name in ("bart", "bert", "gpt2", "musicgen", "trocr", "whisper")),
+    ],
+)
+def test_cross_attention_whatever_the_config_says(kind, name, parts):
+    path, reason = sweep.outcome(kind, name, parts)
+    assert path in ("fused", "packed, in steps", "dequantized") and not reason, reason
+
+
+def test_musicgen_runs_in_forward_and_refuses_to_generate_wrongly():
+    model, source = sweep.small_model("speech", "musicgen"), {"input_ids": random_tokens(2, 9)}
+    cache = TurboQuantCache(model.config, FINE)
+    with pytest.raises(ValueError, match=r"MusicgenForConditionalGeneration\.generate writes its prompt twice"):
+        sweep.by_generate(model, source, cache)
+    exact = model(**source, decoder_input_ids=sweep.TOKENS, use_cache=False).logits[:, sweep.SIZES[0] :]
+    assert error(sweep.by_forward(model, source, cache)[0], exact) < 0.03 and packed_tokens(cache)
+
+
+def test_cross_attention_is_not_cut_to_the_decoders_window():
+    model, source, tokens = sweep.small_model("encoder-decoder", "t5gemma"), random_tokens(1, 900), random_tokens(1, 12)
+    assert model.config.decoder.sliding_window == 300
+    cache = TurboQuantCache(model.config)
+    ours = [model(source, decoder_input_ids=piece, past_key_values=cache).logits for piece in tokens.split([10, 2], 1)]
+    assert error(torch.cat(ours, 1), model(source, decoder_input_ids=tokens, use_cache=False).logits) < 1e-5
+
+
+def test_a_decoder_deeper_than_the_encoder_it_came_with():
+    model = sweep.small_model("causal", "bart", encoder_layers=1, decoder_layers=2)
+    tokens, cache = random_tokens(1, 402), TurboQuantCache(model.config, FINE)
+    assert error(feed(model, tokens, cache, [400, 2]), model(tokens, use_cache=False).logits[:, 400:]) < 0.03
+    assert [row.packed > 0 for row in cache.layer_reports()[:2]] == [True, True]
+
+
+@pytest.mark.parametrize("max_cache_len", [None, 420])
+@pytest.mark.parametrize("name", ["blip", "mllama"])
+def test_a_cache_with_an_image_is_copied_cropped_saved_and_reset(name, max_cache_len, tmp_path):
+    model, tokens = sweep.small_model("image-to-text", name), random_tokens(2, 404)
+    decoder = model.text_decoder if name == "blip" else model.model.language_model
+    for parameter_name, parameter in decoder.named_parameters():
+        if parameter_name.endswith("attn_gate"):
+            parameter.data.fill_(1)  # Mllama's start shut
+    argument = "encoder_hidden_states" if name == "blip" else "cross_attention_states"
+    first, second = torch.randn(2, 2, 500, 128, device=DEVICE)
+
+    def run(cache, start, stop, image, rows=slice(None)):
+        given = {argument: image[rows]} if name == "blip" or not start else {}
+        if name == "mllama":
+            given["cross_attention_mask"] = torch.zeros(1, 1, stop - start, 500, device=DEVICE)
+        return decoder(tokens[rows, start:stop], past_key_values=cache, use_cache=cache is not None, **given)[0][:, -2:]
+
+    cache = TurboQuantCache(model.config, FINE, max_cache_len=max_cache_len)
+    run(cache, 0, 404, first)
+    cache.crop(-2)
+    assert packed_tokens(cache) and cache.get_seq_length() == 402
+    assert cache.nbytes > 2 * first.nbytes  # the image's keys and values are counted
+    cache.save(tmp_path / "cache")
+    exact, beams = run(None, 0, 404, first), copy.deepcopy(cache)
+    beams.reorder_cache(rows := torch.tensor([1, 1, 0], device=DEVICE))
+    assert error(run(beams, 402, 404, first, rows), exact[rows]) < 0.01
+    for each in (TurboQuantCache.load(tmp_path / "cache", model.config, device=DEVICE), cache):
+        assert error(run(each, 402, 404, first), exact) < 0.01
+    cache.reset()
+    run(cache, 0, 402, second)
+    assert (
+        error(run(cache, 402, 404, second), run(None, 0, 404, second)) < 0.01 < error(run(None, 0, 404, second), exact)
+    )
+
+
+def test_unannounced_cross_attention_is_refused_with_a_way_out():
+    class Subclass(TurboQuantCache):  # which has no cross-attention half
+        def update(self, *args, **kwargs):
+            return super().update(*args, **kwargs)
+
+    model, tokens = sweep.small_model("decoder-with-states", "trocr"), random_tokens(1, 402)
+    states = {"encoder_hidden_states": torch.randn(1, 402, 128, device=DEVICE)}
+    cache = Subclass(model.config, FINE)
+    with pytest.raises(ValueError, match="trocr model writes twice into cache layer 0"):
+        model(tokens, past_key_values=cache, **states)
+    wrapped = EncoderDecoderCache(cache, DynamicCache())
+    ours = [model(piece, past_key_values=wrapped, **states).logits for piece in tokens.split([400, 2], 1)]
+    assert error(ours[1], model(tokens, **states).logits[:, 400:]) < 0.03 and packed_tokens(cache)
+
+
+def test_one_layer_may_be_filled_again_and_again():
+    model = tiny_model()
+    cache, keys = TurboQuantCache(model.config), torch.randn(1, 2, 5, 32, device=DEVICE)
+    hidden = torch.randn(1, 5, 64, device=DEVICE)
+    rope = model.model.rotary_emb(hidden, torch.arange(5, device=DEVICE)[None])
+    for _ in range(2):
+        model.model.layers[0].self_attn(hidden, rope, None, past_key_values=cache)
+    for _ in range(2):
+        cache.update(keys, keys, 0)
+    assert cache.get_seq_length() == 20
+
+
+def phi(family="phi3", rope="longrope"):
+    """Its first context is 400 tokens."""
+    factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 400}
+    mixture = {"num_local_experts": 2, "num_experts_per_tok": 2} if family == "phimoe" else {}
+    if mixture:
+        factors |= {"short_mscale": 1.0, "long_mscale": 1.2}
+    parameters = {"rope_type": rope, "rope_theta": 1e4, **(factors if rope == "longrope" else {})}
+    return tiny_model(
+        family, head_dim="omit", original_max_position_embeddings=400, rope_parameters=parameters, **mixture
+    )
+
+
+def generate_and_check(model, tokens, cache):
+    """Generate, and hold the last logits to those of one pass over the whole sequence."""
+    settings = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    output = model.generate(tokens, past_key_values=cache, **settings)
+    assert error(output.logits[-1], model(output.sequences[:, :-1], use_cache=False).logits[:, -1]) < 0.03
+    return output
+
+
+@pytest.mark.parametrize(
+    ("family", "rope", "length"),
+    [("phi3", "longrope", 500), ("phimoe", "longrope", 500), ("phi3", "longrope", 395), ("phi3", "default", 398)],
+)
+def test_phi_runs_on_the_cache_passed(family, rope, length):
+    model = phi(family, rope)
+    cache = TurboQuantCache(model.config, FINE)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*discards its cache")
+        assert generate_and_check(model, random_tokens(1, length), cache).past_key_values is cache
+    assert cache and packed_tokens(cache) and cache.get_seq_length() == length + 5
+
+
+@pytest.mark.parametrize(("cached", "length"), [(0, 398), (300, 500)], ids=["while decoding", "in a second turn"])
+def test_phi_passing_its_first_context_is_never_silent_or_wrong(cached, length):
+    model, tokens = phi(), random_tokens(1, length)
+    cache = TurboQuantCache(model.config, FINE)
+    if cached:
+        model(tokens[:, :cached], past_key_values=cache)
+    plain = model.generate(tokens[:, :398], max_new_tokens=6, return_dict_in_generate=True).past_key_values
+    forgets = plain.get_seq_length() < 403  # transformers 5.17 does, with any cache
+    with pytest.raises(ValueError, match="forgets") if forgets else pytest.warns(match="400 tokens.*goes on unpacked"):
+        generate_and_check(model, tokens, cache)
+    cache.reset()
+    assert generate_and_check(model, random_tokens(1, 404), cache).past_key_values is cache and packed_tokens(cache)
+
+
+def test_other_models_caches_are_true_even_when_empty():
+    assert TurboQuantCache(tiny_config())
 
 
 def test_a_model_without_attention_is_refused():
