@@ -77,7 +77,6 @@ def _decode(
             filled = make()
             for index in range(config.num_hidden_layers):
                 filled.update(past, past, index)
-                getattr(filled.layers[index], "settle", int)()
             return filled
 
         return Entry(

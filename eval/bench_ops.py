@@ -112,9 +112,8 @@ def _encode(shape: Shape, recipes: list[str], device: torch.device) -> list[Entr
     keys = shape.vectors(shape.heads, shape.tokens, device)
 
     def pack(recipe: str) -> Callable[[], object]:
-        cache = shape.cache(recipe)
-        cache.update(keys, keys, 0)
-        return cache.layers[0].settle
+        # A layer is packed when what `update` returned is dropped.
+        return list(shape.cache(recipe).update(keys, keys, 0)).clear
 
     return [Entry(recipe, partial(pack, recipe), nbytes=2 * keys.nbytes) for recipe in recipes]
 

@@ -62,7 +62,8 @@ class Prompt:
         for index, record in self.records.items():
             if not record.sides:
                 continue
-            cache.update(*(side.window(0, record.length) for side in record.sides), index)
+            # The layer waits for queries only while these stand-ins live.
+            _stand_ins = cache.update(*(side.window(0, record.length) for side in record.sides), index)
             if isinstance(layer := cache.layers[index], PackedLayer):
                 query, valid = record.shown
                 layer.store.queries.scale, layer.store.blind = record.queries.scale, record.blind

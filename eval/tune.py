@@ -24,6 +24,7 @@ from turboquant_hf.hf.layer import PackedLayer
 from turboquant_hf.hf.report import storage_bytes
 from turboquant_hf.layout import PAGE
 from turboquant_hf.recipe import Bits
+from turboquant_hf.store import Store
 
 # Ratios are against bf16 at this many tokens, with every byte counted.
 RATIO_TOKENS = 32768
@@ -84,26 +85,23 @@ class Budget:
         filled: dict[Any, tuple[int, int]] = {}
         for index, layer in self.layers.items():
             shapes = [side.exact.shape for side in layer.store.sides]
-            kind = (layer.sliding_window, layer.latent_width, shapes[0][3], shapes[1][3])
+            kind = (layer.sliding_window, layer.store.latent, shapes[0][3], shapes[1][3])
             filled[kind] = filled.get(kind) or self._fill(*kind)
             self.tokens[index] = shapes[0][1] * filled[kind][0]
             self.overhead += shapes[0][1] * filled[kind][1]
             self.dense += 2 * min(layer.sliding_window or RATIO_TOKENS, RATIO_TOKENS) * sum(s[1] * s[3] for s in shapes)
 
     @staticmethod
-    def _fill(sliding_window: int | None, latent_width: int | None, *widths: int) -> tuple[int, int]:
+    def _fill(sliding_window: int | None, latent: bool, *widths: int) -> tuple[int, int]:
         """A head's packed tokens, and the bytes that it holds besides their pages."""
-        layer, generator, seen = (
-            PackedLayer(Recipe(), sliding_window, None, latent_width),
-            torch.Generator(),
-            set[Any](),
-        )
+        store, generator, seen = Store(Recipe(), sliding_window, latent=latent), torch.Generator(), set[Any]()
         for _ in range(RATIO_TOKENS // 1024):
-            layer.append(*(torch.randn(1, 1, 1024, width, generator=generator).bfloat16() for width in widths))
-            layer.settle()
-        pages = [side.pages for side in layer.store.sides if side.pages]
+            store.append(*(torch.randn(1, 1, 1024, width, generator=generator).bfloat16() for width in widths))
+            store.settle()
+            store.evict()
+        pages = [side.pages for side in store.sides if side.pages]
         seen.add((pages[-1].bases.device, pages[-1].bases.data_ptr()))  # the values' rotation is shared
-        return pages[0].count * PAGE, storage_bytes(layer, seen) - sum(slab.nbytes for p in pages for slab in p.slabs)
+        return pages[0].count * PAGE, storage_bytes(store, seen) - sum(slab.nbytes for p in pages for slab in p.slabs)
 
     def _page_bytes(self, index: int, recipe: Recipe) -> list[int]:
         layouts = replace(self.layers[index].store, recipe=recipe).first_layouts()

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from turboquant_hf import Recipe, TurboQuantCache
+from turboquant_hf.hf.calls import CACHE_KEYWORD
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,6 +37,15 @@ def tiny_config(family="llama", **overrides):
     return AutoConfig.for_model(family, **{key: value for key, value in settings.items() if value != "omit"})
 
 
+def one_layer(width, heads=2, group=1):
+    sizes = {"num_attention_heads": heads * group, "num_key_value_heads": heads, "hidden_size": heads * group * width}
+    return tiny_config(num_hidden_layers=1, head_dim=width, **sizes)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
 def tiny_model(family="llama", attention=None, dtype=torch.float32, **overrides):
     torch.manual_seed(0)
     config = tiny_config(family, **overrides)
@@ -55,7 +65,7 @@ def feed(model, tokens, cache, sizes, mask=None):
         if mask is not None:
             positions = (mask.cumsum(1) - 1).clamp_min(0)[:, start : start + size]
             extra = {"attention_mask": mask[:, : start + size], "position_ids": positions}
-        logits.append(model(tokens[:, start : start + size], past_key_values=cache, **extra).logits.float())
+        logits.append(model(tokens[:, start : start + size], **{CACHE_KEYWORD: cache}, **extra).logits.float())
         start += size
     return torch.cat(logits[1:] or logits, 1)
 

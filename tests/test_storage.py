@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import DEVICE, FINE, attend, error, packed_tokens, tiny_config
+from helpers import DEVICE, FINE, attend, error, one_layer, packed_tokens, randn
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -16,19 +16,10 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from turboquant_hf import TurboQuantCache
 
 
-def one_layer(width, heads=2, group=1):
-    sizes = {"num_attention_heads": heads * group, "num_key_value_heads": heads, "hidden_size": heads * group * width}
-    return tiny_config(num_hidden_layers=1, head_dim=width, **sizes)
-
-
 def fill(cache, vectors, group=1):
     """A call whose attention is left out, but whose queries are shown."""
-    cache.update(vectors, vectors, 0)
+    _stand_ins = cache.update(vectors, vectors, 0)
     cache.layers[0].settle(vectors[:, :, None].repeat(1, 1, group, 1, 1))
-
-
-def randn(*shape, dtype=torch.float32):
-    return torch.randn(shape, device=DEVICE).to(dtype)
 
 
 @pytest.mark.parametrize("chunk", [32768, 512])

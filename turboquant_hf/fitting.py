@@ -1,36 +1,64 @@
-"""Choosing a segment's basis, and the encoder that goes with it."""
+"""Statistics of vectors, the basis that suits them, and the encoder that goes with it."""
 
 from functools import cache
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from turboquant_hf.layout import CHUNK, Layout
+from turboquant_hf.layout import CHUNK, PAGE, Layout
 from turboquant_hf.pages import Encoder, Pages
 from turboquant_hf.rotations import generate_projection, generate_rotation_matrix
 
-_SHRINKAGE = 0.02
+SHRINKAGE = 0.02
 _FLOOR = 1e-6
 
 
-def second_moment(vectors: Tensor, valid: Tensor) -> Tensor:
-    """[batch, heads, width, width] from vectors [batch, heads, n, width], of which `valid` [batch, n] count.
+def toward_diagonal(matrix: Tensor, share: Tensor | float) -> Tensor:
+    return torch.lerp(matrix, matrix.diagonal(dim1=2, dim2=3).diag_embed(), share)
 
-    It is scaled to a mean diagonal of 1 and shrunk toward that diagonal, the more the fewer vectors
-    it rests on. It is always positive definite: without usable vectors it is the identity.
-    """
-    width = vectors.shape[-1]
-    vectors, count = vectors.float() * valid[:, None, :, None].float(), valid.sum(-1).float()[:, None, None, None]
-    moment = vectors.mT @ vectors
-    size = moment.diagonal(dim1=2, dim2=3).mean(-1)[..., None, None]
-    moment /= size
-    diagonal, identity = (
-        moment.diagonal(dim1=2, dim2=3).diag_embed(),
-        torch.eye(width, device=vectors.device, dtype=torch.float32),
-    )
-    scarcity = (width / (width + 4 * count)) ** 2
-    moment = torch.lerp(moment, diagonal, (_SHRINKAGE + scarcity).clamp_max(1)) + (_FLOOR + scarcity**3) * identity
-    return moment.where((size > 1e-30) & size.isfinite(), identity)
+
+class Moment(NamedTuple):
+    """The mean of x x^T over some vectors."""
+
+    matrix: Tensor  # [batch, heads, width, width] float32
+    count: Tensor  # [batch, 1, 1, 1] float32
+
+    @classmethod
+    def of(cls, vectors: Tensor, valid: Tensor) -> Self:
+        """Of vectors [batch, heads, n, width], of which `valid` [batch, n] count."""
+        vectors, count = vectors.float().where(valid[:, None, :, None], 0), valid.sum(-1).float()[:, None, None, None]
+        return cls(vectors.mT @ vectors / count.clamp_min(1), count)
+
+    def conditioned(self) -> Tensor:
+        """Scaled to a mean diagonal of 1 and shrunk toward that diagonal, the more the fewer vectors it rests on.
+
+        It is always positive definite: without usable vectors it is the identity.
+        """
+        width = self.matrix.shape[-1]
+        size = self.matrix.diagonal(dim1=2, dim2=3).mean(-1)[..., None, None]
+        identity = torch.eye(width, device=size.device, dtype=torch.float32)
+        scarcity = (width / (width + 4 * self.count)) ** 2
+        shrunk = toward_diagonal(self.matrix / size, (SHRINKAGE + scarcity).clamp_max(1))
+        return (shrunk + (_FLOOR + scarcity**3) * identity).where((size > 1e-30) & size.isfinite(), identity)
+
+
+def mean(vectors: Tensor, valid: Tensor, layout: Layout) -> Tensor:
+    """[batch, heads, ..., padded] in bf16, of vectors [batch, heads, ..., n, width] that are `valid`."""
+    shares = (valid.float() / valid.sum(-1, keepdim=True).clamp_min(1))[:, None, ..., None, :]
+    # A NaN stays in its own token's scale, where it cannot spoil other tokens.
+    means = (shares @ vectors.float())[..., 0, :].nan_to_num(0, 0, 0)
+    return torch.nn.functional.pad(means, (0, layout.padded - layout.width)).bfloat16()
+
+
+def page_covariance(vectors: Tensor, valid: Tensor, layout: Layout, most: int) -> Moment:
+    """Around each page's mean, from about `most` of the vectors [batch, heads, pages * PAGE, width]."""
+    count = max(vectors.shape[2] // PAGE, 1)
+    stride = -(-count * PAGE // most)
+    vectors = vectors.unflatten(2, (count, -1))[:, :, :, ::stride].float()
+    valid = valid.unflatten(1, (count, -1))[:, :, ::stride]
+    centred = vectors - mean(vectors, valid, layout)[..., None, : layout.width].float()
+    return Moment.of(centred.flatten(2, 3), valid.flatten(1))
 
 
 @cache

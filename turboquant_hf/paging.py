@@ -6,27 +6,20 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from turboquant_hf.fitting import encoder_for
+from turboquant_hf.fitting import encoder_for, mean
 from turboquant_hf.kernels.dispatch import backend_of
 from turboquant_hf.layout import PAGE, Layout
-from turboquant_hf.pages import Pages, Split, Tokens, pages_for
+from turboquant_hf.pages import Encoder, Pages, Split, Tokens, pages_for
+from turboquant_hf.visibility import or_all
 
 # Pages encoded at once, which bounds the float32 copy that a long prompt needs.
 _ENCODE_BLOCK = 16
 
 
-def mean(vectors: Tensor, valid: Tensor, layout: Layout) -> Tensor:
-    """[batch, heads, ..., padded] in bf16, of vectors [batch, heads, ..., n, width] that are `valid`."""
-    shares = (valid.float() / valid.sum(-1, keepdim=True).clamp_min(1))[:, None, ..., None, :]
-    # A NaN stays in its own token's scale, where it cannot spoil other tokens.
-    means = (shares @ vectors.float())[..., 0, :].nan_to_num(0, 0, 0)
-    return torch.nn.functional.pad(means, (0, layout.padded - layout.width)).bfloat16()
-
-
 def _page_means(vectors: Tensor, valid: Tensor, layout: Layout) -> Tensor:
     blocks = zip(vectors.split(_ENCODE_BLOCK * PAGE, 2), valid.split(_ENCODE_BLOCK * PAGE, 1), strict=True)
     return torch.cat(
-        [mean(x.unflatten(2, (-1, PAGE)), counted.unflatten(1, (-1, PAGE)), layout) for x, counted in blocks], 2
+        [mean(x.unflatten(2, (-1, PAGE)), or_all(seen.unflatten(1, (-1, PAGE))), layout) for x, seen in blocks], 2
     )
 
 
@@ -42,8 +35,11 @@ def no_pages(layout: Layout, like: Tensor, reserve: int) -> Pages:
     return Pages(layout, slabs, 0, 0, (), means, choices, nothing, nothing)
 
 
-def encode(pages: Pages, vectors: Tensor, valid: Tensor, slab_pages: int) -> Pages:
-    """Pack vectors [batch, heads, tokens, width] that follow the last token and end a page."""
+def encode(pages: Pages, vectors: Tensor, valid: Tensor, slab_pages: int, encoder: Encoder | None = None) -> Pages:
+    """Pack vectors [batch, heads, tokens, width] that follow the last token and end a page.
+
+    `encoder` is the last segment's, if the caller has it already.
+    """
     layout, start, end = pages.layout, pages.end, pages.end + vectors.shape[2]
     missing, opened = pages_for(end) - pages.slab_starts[-1], -start % PAGE
     slabs = [_slab(layout, vectors, min(slab_pages, missing - done)) for done in range(0, missing, slab_pages)]
@@ -52,7 +48,7 @@ def encode(pages: Pages, vectors: Tensor, valid: Tensor, slab_pages: int) -> Pag
         means = _page_means(vectors[:, :, opened:], valid[:, opened:], layout)
         pages = replace(pages, means=torch.cat([pages.means, means], 2))
 
-    encoder = encoder_for(pages, -1)
+    encoder = encoder or encoder_for(pages, -1)
     for block in range(start // PAGE, pages_for(end), _ENCODE_BLOCK):
         for page, words in pages.stretches(block, min(block + _ENCODE_BLOCK, pages_for(end))):
             low, high = max(page * PAGE, start), (page + len(words)) * PAGE

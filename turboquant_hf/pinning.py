@@ -12,6 +12,11 @@ from torch import Tensor
 from turboquant_hf.pages import Tokens
 from turboquant_hf.queries import Sample
 
+# A sequence's first tokens are attention sinks in most models, and are always pinned.
+FIRST_TOKENS = 4
+# Each further document in a row has sinks of its own, and brings as many pins, up to this total.
+MOST_PINS = 256
+
 
 class Pins(NamedTuple):
     """Each is [batch, heads, pins]."""
@@ -22,15 +27,18 @@ class Pins(NamedTuple):
 
 
 class Candidates:
-    """The tokens pinned so far, then those from `start` to `end`, which are about to be packed."""
+    """The tokens pinned so far, then those from `start` to `end`, which are about to be packed.
 
-    def __init__(self, held: Tensor, start: int, end: int, valid: Tensor) -> None:
+    Of those, only the `valid` [batch, length] can be chosen, and none before position `oldest`.
+    """
+
+    def __init__(self, held: Tensor, start: int, end: int, valid: Tensor, oldest: int) -> None:
         batch, heads, self.held = held.shape
         self.start, self.end = start, end
         fresh = torch.arange(start, end, dtype=torch.int32, device=held.device).expand(batch, heads, -1)
         self.positions = torch.cat([held, fresh], 2)
-        is_valid = valid[:, None].expand(-1, heads, -1).gather(2, self.positions.clamp_min(0).long())
-        self.usable = (self.positions >= 0) & is_valid
+        self.usable = self.positions >= oldest
+        self.usable[..., self.held :] &= valid[:, None, start:end]
 
     def vectors(self, side: Tokens) -> Tensor:
         if side.pages or not self.start:
@@ -56,11 +64,19 @@ class Candidates:
         return (1 / (1 + sizes)).nan_to_num().expand_as(self.usable).clone()
 
     def choose(self, scores: Tensor, earlier: Tensor | None, is_first: Tensor, count: int) -> Pins:
-        """The best `count`, by a running mean of scores. Tokens that `is_first` marks always win."""
+        """The best `count`, or more for several documents, by a running mean of scores.
+
+        Tokens that `is_first` marks always win.
+        """
         if earlier is not None:
             scores[..., : self.held] = (scores[..., : self.held] + earlier) / 2
         scores[..., self.held :].masked_fill_(is_first[:, None, self.start : self.end], torch.inf)
-        scores, sources = scores.masked_fill(~self.usable, -torch.inf).topk(count)
+        scores = scores.masked_fill(~self.usable, -torch.inf)
+        if count and (documents := int(scores.isposinf().sum(2).max()) - FIRST_TOKENS) > 0:
+            # A power of two, since a kernel is compiled for each count.
+            wanted = 1 << (count + FIRST_TOKENS * documents - 1).bit_length()
+            count = min(wanted, MOST_PINS, scores.shape[2])
+        scores, sources = scores.topk(count)
         return Pins(self.positions.gather(2, sources).masked_fill(scores < 0, -1), sources, scores.clamp_min(0))
 
 

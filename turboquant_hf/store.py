@@ -11,21 +11,19 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from turboquant_hf import paging, pinning
+from turboquant_hf import paging, pinning, refitting
+from turboquant_hf.fitting import encoder_for
 from turboquant_hf.kernels.dispatch import backend_for
 from turboquant_hf.layout import MOST_HEAD_WIDTH, PAGE, Layout
-from turboquant_hf.pages import Pages, Span, Tokens, pages_for
+from turboquant_hf.pages import Encoder, Pages, Span, Tokens, pages_for
 from turboquant_hf.queries import SPACING, QueryLog, Sample, logged_positions
 from turboquant_hf.recipe import Recipe
 from turboquant_hf.segments import open_segment
+from turboquant_hf.visibility import HIDDEN, OPENS_DOCUMENT, Sight, Visibility
 
 # Packing begins at four tokens a channel, within these bounds. Any sooner, a basis would cost more
 # bytes than packing saves, and rest on too few tokens.
 EARLIEST_FIT, LATEST_FIT = 256, 1024
-# RoPE turns keys with position, so a fit is renewed each time a row has grown this much.
-REFIT_GROWTH = 4
-# A sequence's first tokens are attention sinks in most models, and are always pinned.
-FIRST_TOKENS = 4
 # Without queries to fit to, rounding error lands where they look. These bits make up for it.
 BLIND_KEY_BITS = 2
 
@@ -51,10 +49,11 @@ class Store:
     length: int = 0
     sides: tuple[Tokens, ...] = ()  # keys and values, once there are any
     valid_packed: Tensor | None = None  # [batch]: packed tokens that are not padding
-    fitted_on: Tensor | None = None  # [batch]: such tokens, packed or not, at the last fit
+    fitted_on: Tensor | None = None  # [batch]: a row is refitted when it has packed `GROWTH` times as many
     pin_scores: Tensor | None = None  # [batch, heads, pins]
-    refit_due: int = 0  # no row needs a refit before this position is packed
+    refit_due: int = 0  # no row outgrows its fit before this position is packed
     queries: QueryLog = field(default_factory=QueryLog)
+    visibility: Visibility = field(default_factory=Visibility)
 
     @property
     def packed_end(self) -> int:
@@ -133,11 +132,18 @@ class Store:
         """Whether `settle` would use the queries of the last `tokens` tokens."""
         return bool(logged_positions(self.length - tokens, self.length, group) or self._packing_due())
 
+    def note(self, sight: Sight, tokens: int) -> None:
+        """Remember what the queries of the last `tokens` tokens saw."""
+        exact, waiting = self.sides[0].exact, self.length - self.packed_end
+        with bookkeeping(exact.device):
+            marks = sight.marks(tokens).expand(len(exact), -1)
+            self.visibility.note(torch.nn.functional.pad(marks, (waiting - marks.shape[1], 0)))
+
     def settle(self, query: Tensor | None = None, visible: Callable[[], Tensor] | None = None) -> None:
         """Pack whatever is due.
 
-        `query` is [batch, heads, group, new tokens, width]. `visible()` is [batch, length], false
-        for padding, and is asked for only when packing.
+        `query` is [batch, heads, group, new tokens, width]. `visible()` is [batch, length], the
+        tokens that it saw, and is asked for only when packing.
         """
         if query is not None and self.sliding_window:
             query = query[:, :, :, -self.sliding_window :]
@@ -165,60 +171,76 @@ class Store:
             valid[:, start + 1 :] &= ~repeats
         return valid
 
-    def _pack(self, end: int, query: Tensor | None, valid: Tensor) -> None:
+    def _pack(self, end: int, query: Tensor | None, visible: Tensor) -> None:
         start, held = self.packed_end, [side.pages.layout if side.pages else None for side in self.sides]
         layouts = held if start else self.first_layouts()
+        marks = self.visibility.recall(visible, start)
+        valid = marks != HIDDEN
         if self.valid_packed is None:
             self.valid_packed = self.fitted_on = valid.new_zeros(len(valid), dtype=torch.int64)
         rank = self.valid_packed[:, None] + valid[:, start:].cumsum(1)
-        is_first = torch.nn.functional.pad((rank <= FIRST_TOKENS) & valid[:, start:], (start, 0))
+        is_first = torch.nn.functional.pad((rank <= pinning.FIRST_TOKENS) & valid[:, start:], (start, 0))
+        is_first |= marks == OPENS_DOCUMENT
         # Sinks are outliers, and would spoil means and covariances as padding would.
         typical = valid & ~is_first if self.recipe.pinned else valid
+        span = Span(max(self.visible_from(self.length), self.oldest), self.length)
+        pins = self._choose_pins(end, query, valid, is_first, span)
+        queries = self.queries.sample(query, valid, 4 * _FIT_QUERIES, spread=True)
         # After a crop, the page that it cut is finished under its old basis.
         boundary = pages_for(start) * PAGE
-        self.valid_packed = rank[:, end - start - 1].clone()
-        stale = self._stale_rows(end, self.valid_packed, rank[:, -1]) if boundary < end else None
-        pins = self._choose_pins(end, query, valid, is_first)
-        queries = None if stale is None else self.queries.sample(query, valid, 4 * _FIT_QUERIES, spread=True)
-        span = Span(max(self.visible_from(self.length), self.oldest), self.length)
+        encoders = [side.pages and encoder_for(side.pages, -1) for side in self.sides]
+        stale = self._stale_rows(Span(boundary, end), rank, typical, queries, encoders[0]) if boundary < end else None
 
-        def encode(side: Tokens, pages: Pages, stop: int) -> Pages:
+        def encode(side: Tokens, pages: Pages, stop: int, encoder: Encoder | None) -> Pages:
             slab_pages = 1 if self.sliding_window else stop  # so that eviction copies nothing
-            return paging.encode(pages, side.window(pages.end, stop), typical[:, pages.end : stop], slab_pages)
+            return paging.encode(pages, side.window(pages.end, stop), typical[:, pages.end : stop], slab_pages, encoder)
 
-        def packed(side: Tokens, layout: Layout, queries: Sample | None) -> Tokens:
+        def packed(side: Tokens, layout: Layout, queries: Sample | None, encoder: Encoder | None) -> Tokens:
             pages = side.pages or paging.no_pages(layout, side.exact, self.reserve)
             if stale is not None:
-                pages = encode(side, pages, boundary) if start < boundary else pages
-                pages = open_segment(side, pages, stale, span, typical, queries, self.recipe.seed)
+                pages = encode(side, pages, boundary, encoder) if start < boundary else pages
+                pages, encoder = open_segment(side, pages, stale, span, typical, queries, self.recipe.seed), None
             batch, heads, count = pins.positions.shape
             exact = side.exact.new_empty(batch, heads, count + self.recipe.window + PAGE, layout.width)
             exact[:, :, :count] = pinning.gather(side.exact, pins.sources)
-            new = Tokens(exact, pins.positions, end, encode(side, pages, end))
+            new = Tokens(exact, pins.positions, end, encode(side, pages, end, encoder))
             new.window(end, self.length).copy_(side.window(end, self.length))
             return new
 
-        parts = zip(self.sides, layouts, (queries, None), strict=True)
-        self.sides = tuple(packed(side, layout, own) if layout else side for side, layout, own in parts)
-        self.pin_scores = pins.scores
+        parts = zip(self.sides, layouts, (queries, None), encoders, strict=True)
+        self.sides = tuple(packed(side, layout, *rest) if layout else side for side, layout, *rest in parts)
+        self.pin_scores, self.valid_packed = pins.scores, rank[:, end - start - 1].clone()
+        self.visibility.keep(start, range(end, self.length))
 
-    def _choose_pins(self, end: int, query: Tensor | None, valid: Tensor, is_first: Tensor) -> pinning.Pins:
+    def _choose_pins(self, end: int, query: Tensor | None, valid: Tensor, is_first: Tensor, span: Span) -> pinning.Pins:
         keys, values = self.sides
-        candidates = pinning.Candidates((keys if keys.pages else values).pins, self.packed_end, end, valid)
+        candidates = pinning.Candidates((keys if keys.pages else values).pins, self.packed_end, end, valid, span.offset)
         if self.recipe.pinned and (sample := self.queries.sample(query, valid, 3 * _PIN_QUERIES, spread=False)):
             scores = candidates.attention(keys, sample, self.queries.scale)
         else:
             scores = candidates.quietness(values)
         return candidates.choose(scores, self.pin_scores, is_first, self.recipe.pinned)
 
-    def _stale_rows(self, end: int, packed: Tensor, seen: Tensor) -> Tensor | None:
-        """The rows to refit, if any, given each one's valid tokens up to `end` and in all."""
-        assert self.fitted_on is not None
-        if self.packed_end and (end <= self.refit_due or self.recipe.method != "fitted"):
+    def _stale_rows(
+        self, fresh: Span, rank: Tensor, typical: Tensor, queries: Sample | None, encoder: Encoder | None
+    ) -> Tensor | None:
+        """The rows to refit before the `fresh` pages, if any. `rank` counts valid tokens, at each unpacked one."""
+        assert self.fitted_on is not None and self.valid_packed is not None
+        start, keys = self.packed_end, self.sides[0]
+        if start and self.recipe.method != "fitted":
             return None
-        stale = (packed > REFIT_GROWTH * self.fitted_on) | (not self.packed_end)
+        packed, seen = rank[:, fresh.length - start - 1], rank[:, -1]
+        stale = (packed > refitting.GROWTH * self.fitted_on) | (not start)
         self.fitted_on = seen.where(stale, self.fitted_on)
-        self.refit_due = end + int((REFIT_GROWTH * self.fitted_on - packed).min())
+        if keys.pages and encoder:
+            vectors, valid = keys.window(*fresh), typical[:, slice(*fresh)]
+            misfit = refitting.misfit_rows(keys.pages, encoder, vectors, valid, queries, self.queries.scale)
+            # Only the tokens from here on speak for such a fit, so it is renewed when they have grown.
+            self.fitted_on = (seen - self.valid_packed + self.valid_packed // refitting.GROWTH).where(
+                misfit, self.fitted_on
+            )
+            stale |= misfit
+        self.refit_due = fresh.length + int((refitting.GROWTH * self.fitted_on - packed).min())
         return stale.nonzero()[:, 0] if stale.any() else None
 
     def evict(self) -> None:
@@ -249,6 +271,7 @@ class Store:
         removed, self.length = self.packed_end - length, length
         self.queries.crop(length)
         with bookkeeping(self.sides[0].exact.device):
+            self.visibility.keep(self.packed_end, range(self.packed_end, length))
             sides = []
             for side in self.sides:
                 if side.pages and removed > 0:
@@ -264,6 +287,10 @@ class Store:
                 # A fit that rested mostly on tokens that are gone is renewed at the next page.
                 self.fitted_on, self.refit_due = self.fitted_on * (4 * self.valid_packed > self.fitted_on), 0
 
+    @property
+    def _tallies(self) -> tuple[Tensor | None, ...]:
+        return self.valid_packed, self.fitted_on, self.pin_scores, self.visibility.marks
+
     def map_tensors(self, change: Callable[[Tensor, int | None], Tensor]) -> None:
         """As `paging.map_tensors`, for everything held."""
         if not self.sides:
@@ -271,8 +298,8 @@ class Store:
         with bookkeeping(self.sides[0].exact.device):
             self.sides = tuple(paging.map_tensors(side, change) for side in self.sides)
             self.queries.entries = [(change(kept, 0), logged) for kept, logged in self.queries.entries]
-            self.valid_packed, self.fitted_on, self.pin_scores = (
-                None if x is None else change(x, 0) for x in (self.valid_packed, self.fitted_on, self.pin_scores)
+            self.valid_packed, self.fitted_on, self.pin_scores, self.visibility.marks = (
+                None if x is None else change(x, 0) for x in self._tallies
             )
 
     def select(self, rows: Tensor) -> None:
@@ -289,4 +316,4 @@ class Store:
         for side in self.sides:
             yield from paging.tensors(side)
         yield from (sample for sample, _ in self.queries.entries)
-        yield from (x for x in (self.valid_packed, self.fitted_on, self.pin_scores) if x is not None)
+        yield from (x for x in self._tallies if x is not None)

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import replace
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Self
 
@@ -50,6 +50,7 @@ class TurboQuantCache(Cache):
         self.recipe = recipe_for_model(self.model.fields) if recipe is None else Recipe.load(recipe)
         self._max_cache_len = max_cache_len
         self._opener: tuple[int, int] | None = None  # the layer that the last call began, and its caller's id
+        offloading = offloading and torch.cuda.is_available()  # without a GPU everything is on the CPU already
 
         # transformers decides what each layer is, and we replace the kinds that we can pack.
         layers = DynamicCache(config=self.model.decoder).layers
@@ -57,9 +58,10 @@ class TurboQuantCache(Cache):
         self.recipe.check_layers(self.model.fields.get("num_hidden_layers", len(layers)))
         for index, layer in enumerate(layers):
             window = getattr(layer, "sliding_window", None)
-            args = (self.recipe.for_layer(index), window, max_cache_len, self.model.fields.get("kv_lora_rank"))
+            args = (self.model, self.recipe.for_layer(index), window, max_cache_len, offloading)
             if index in self.model.cross_layers:
-                layers[index] = PackedLayer(replace(args[0], key_bits="exact", value_bits="exact"), None, None, None)
+                exact = Recipe(key_bits="exact", value_bits="exact")
+                layers[index] = PackedLayer(self.model, exact, None, None, offloading)
             elif type(layer) in _ATTENTION:
                 layers[index] = PackedLayer(*args)
             elif type(layer) in _HYBRID:
@@ -69,10 +71,7 @@ class TurboQuantCache(Cache):
         if not any(isinstance(layer, PackedLayer) for layer in layers):
             kinds = ", ".join(sorted({type(layer).__name__ for layer in layers})) or "none"
             raise ValueError(f"a {config.model_type} model has no attention layer to pack (its cache layers: {kinds})")
-        # Without a GPU everything is on the CPU already.
-        Cache.__init__(
-            self, layers, offloading=offloading and torch.cuda.is_available(), offload_only_non_sliding=False
-        )
+        Cache.__init__(self, layers, offloading=offloading, offload_only_non_sliding=False)
 
     def __bool__(self) -> bool:
         """True, except where a Phi-3 would discard a true cache to no purpose."""
@@ -80,10 +79,15 @@ class TurboQuantCache(Cache):
             return True
         return bool(length) and callers.truth_value(sys._getframe(1), self.model)
 
+    @property
+    def max_cache_len(self) -> int:
+        """The most tokens that the cache takes, or -1 if it grows."""
+        callers.warn_of_prefix_tuning(sys._getframe(1))
+        return self._max_cache_len or -1
+
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            if not self._max_cache_len:
-                # A cache that grows has no fixed shape to compile.
+            if not self.layers[layer_idx].is_compileable:
                 return torch.compiler.disable(self._update)(key_states, value_states, layer_idx, False)
         elif layer_idx >= len(self.layers):
             # Every layer has taken this call's tokens by now.
@@ -122,6 +126,12 @@ class TurboQuantCache(Cache):
             self.prefetch_stream.wait_stream(torch.cuda.default_stream(keys.device))
             return Cache.update(self, keys, values, index, lazy=lazy)
         return self.layers[index].update(keys, values, lazy=lazy)
+
+    def __iter__(self) -> Iterator[tuple[Tensor | None, Tensor | None, Tensor | None]]:
+        """Each layer's keys, values and sliding window, as `DynamicCache` gives them, and takes them."""
+        for layer in self.layers:
+            window = getattr(layer, "sliding_window", None)
+            yield layer.keys, layer.values, None if window is None else torch.tensor(window)
 
     def crop(self, tokens_to_remove: int) -> None:
         """Remove the last `-tokens_to_remove` tokens, packed or not."""
@@ -185,6 +195,8 @@ class _EncoderDecoderCache(TurboQuantCache, EncoderDecoderCache):
         # transformers 5.17 resets a dynamic layer to zeros of the same length, which would be attended.
         self.self_attention_cache.reset()
         self._start_cross_attention(self.self_attention_cache)
+
+    __iter__ = EncoderDecoderCache.__iter__
 
     def check_dynamic_cache(self, method: str) -> None:
         """Both halves can repeat and select rows."""

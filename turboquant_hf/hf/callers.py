@@ -33,6 +33,16 @@ def check_single_prefill(frame: FrameType) -> None:
             )
 
 
+def warn_of_prefix_tuning(frame: FrameType) -> None:
+    """PEFT asks an empty cache for its size only to put its own, with the prefix in it, in that cache's place."""
+    if frame.f_globals.get("__name__") == "peft.peft_model":
+        warnings.warn(
+            "PEFT's prefix tuning replaces an empty cache, so this generate() goes on unpacked, in a DynamicCache. To "
+            "stay packed, update() the cache with each layer of model.get_prompt(), and generate with the base model",
+            stacklevel=3,
+        )
+
+
 def truth_value(frame: FrameType, model: ModelFacts) -> bool:
     """The truth value, for the test at `frame`, of a cache that is no longer than `model.first_context`.
 

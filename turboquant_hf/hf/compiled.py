@@ -67,6 +67,8 @@ _dense.register_fake(lambda handle, counter, side, shape, dtype: counter.new_emp
 class TracedStep:
     """A `lazy.Step` that records those operators."""
 
+    presumes_mask = False  # a prompt is not compiled, and has checked
+
     def __init__(self, handle: Tensor, counter: Tensor, value_width: int) -> None:
         self.handle, self.counter, self.value_width = handle, counter, value_width
 

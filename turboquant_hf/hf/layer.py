@@ -1,6 +1,8 @@
 """A `Store` behind transformers' interface for one cache layer."""
 
+import pickle
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -9,8 +11,10 @@ from transformers.cache_utils import CacheLayerMixin, LinearAttentionAndFullAtte
 
 from turboquant_hf import attention
 from turboquant_hf.heap import release_free_memory
-from turboquant_hf.hf import compiled
+from turboquant_hf.hf import compiled, surgery
 from turboquant_hf.hf.lazy import KEYS, VALUES, LazyTensor
+from turboquant_hf.hf.model import ModelFacts
+from turboquant_hf.hf.readonly import ReadOnlyTensor
 from turboquant_hf.hf.step import EagerStep
 from turboquant_hf.pages import Span
 from turboquant_hf.recipe import Recipe
@@ -24,11 +28,10 @@ class PackedLayer(CacheLayerMixin):
     is_croppable = True
 
     def __init__(
-        self, recipe: Recipe, sliding_window: int | None, max_cache_len: int | None, latent_width: int | None
+        self, model: ModelFacts, recipe: Recipe, sliding_window: int | None, max_cache_len: int | None, offloading: bool
     ) -> None:
-        self.recipe, self.max_cache_len, self.latent_width = recipe, max_cache_len, latent_width
+        self.model, self.recipe, self.max_cache_len, self.offloading = model, recipe, max_cache_len, offloading
         self.is_sliding, self.sliding_window = sliding_window is not None, sliding_window
-        self.is_compileable = max_cache_len is not None
         self.record_past = False
         self.home: torch.device | None = None  # where offloaded tensors return to
         self.offloads = False
@@ -41,12 +44,12 @@ class PackedLayer(CacheLayerMixin):
         reserve = 0 if self.is_sliding else self.max_cache_len or 0
         self.store = Store(self.recipe, self.sliding_window, reserve)
         self.path = "exact"
+        self.assigned: dict[int, Tensor | None] = {}  # by side: what a user has set, until the other side follows
         self.unsettled: object | None = None  # set from an append until the packing that follows it
         self.compiled_step: EagerStep | None = None
         self._count()
 
     def __getstate__(self) -> dict[str, Any]:
-        self.settle()
         return {**self.__dict__, "compiled_step": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -55,8 +58,24 @@ class PackedLayer(CacheLayerMixin):
         self.store.map_tensors(lambda x, _: x.clone() if x.is_inference() else x)
 
     @property
+    def is_compileable(self) -> bool:
+        """Whether the model is shown `max_cache_len` tokens at every step, and masks those that are not there yet.
+
+        Flash-attention takes no such mask, and offloading moves tensors behind a graph's back.
+        """
+        return self.max_cache_len is not None and self.model.takes_masks and not self.offloading
+
+    @property
     def is_initialized(self) -> bool:
-        return bool(self.store.sides)
+        return bool(self.store.sides or self.assigned)
+
+    @property
+    def device(self) -> torch.device | None:
+        return self.home or (self.store.sides[KEYS].exact.device if self.store.sides else None)
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return self.store.sides[KEYS].exact.dtype if self.store.sides else None
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """Nothing: shapes and dtypes come from the first real tokens."""
@@ -69,14 +88,14 @@ class PackedLayer(CacheLayerMixin):
             )
 
     def append(self, keys: Tensor, values: Tensor) -> EagerStep:
-        store = self.store
-        self._check_room(keys.shape[2])
         self.settle()
+        self._check_room(keys.shape[2])
+        store = self.store
         if keys.device != self.home or self.offloads:
             self.home = keys.device
             self.prefetch()
         if not store.sides:
-            store.latent = keys.shape[1] == 1 and keys.shape[3] == self.latent_width
+            store.latent = keys.shape[1] == 1 and keys.shape[3] == self.model.fields.get("kv_lora_rank")
         if store.length >= _FIRST_TRIM and keys.is_cpu and store.length % _TRIM_TOKENS + keys.shape[2] >= _TRIM_TOKENS:
             release_free_memory()
         store.append(keys, values)
@@ -85,7 +104,7 @@ class PackedLayer(CacheLayerMixin):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, lazy: bool = True, **kwargs: Any) -> Any:
         """With `lazy` false, the tensors returned are real, and the model's queries go unseen."""
         step: Any
-        size = self.max_cache_len or self.get_mask_sizes(key_states.shape[2])[0]
+        size = self.get_mask_sizes(key_states.shape[2])[0]
         kind: Any = LazyTensor
         if self.max_cache_len and self.counter.device != key_states.device:
             self.counter = self.counter.to(key_states.device)
@@ -115,6 +134,8 @@ class PackedLayer(CacheLayerMixin):
         if self.arrival:
             self.arrival.wait()
             self.arrival = None
+        if self.assigned:
+            self._adopt()
         if self.unsettled is None:
             return
         self.unsettled, before = None, self.store.sides
@@ -139,13 +160,19 @@ class PackedLayer(CacheLayerMixin):
             self.arrival = torch.cuda.current_stream(home).record_event() if home.type == "cuda" else None
 
     def get_seq_length(self) -> Any:
-        return self.counter if self.max_cache_len and torch.compiler.is_compiling() else self.store.length
+        if torch.compiler.is_compiling() and self.is_compileable:
+            return self.counter
+        if self.assigned.get(KEYS) is not None:
+            return self.store.visible_from(self.store.length) + self.keys.shape[2]
+        return self.store.length
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        if self.max_cache_len:
-            # Masks are made before any layer runs, so recurrent layers have not moved on yet.
-            if not torch.compiler.is_compiling():
-                self._check_room(query_length)
+        # Masks are made before any layer runs, so recurrent layers have not moved on yet.
+        if not torch.compiler.is_compiling():
+            if self.assigned:
+                self._adopt()
+            self._check_room(query_length)
+        if self.max_cache_len and self.is_compileable:
             return self.max_cache_len, 0
         offset = self.store.visible_from(self.store.length)
         return self.store.length - offset + query_length, offset
@@ -153,20 +180,39 @@ class PackedLayer(CacheLayerMixin):
     def get_max_length(self) -> int:
         return self.max_cache_len or self.sliding_window or -1
 
-    def _dense(self, side: int) -> Tensor | None:
-        store = self.store
-        span = Span(store.visible_from(store.length), store.length)
-        return attention.dequantize(store.sides[side], span) if store.sides else None
+    def _dense(self, side: int) -> Any:
+        if side in self.assigned or not (store := self.store).sides:
+            return self.assigned.get(side)
+        dense = attention.dequantize(store.sides[side], Span(store.visible_from(store.length), store.length))
+        # Exact tokens come as a view of the window, which later steps write into.
+        return (dense if store.sides[side].pages else dense.clone()).as_subclass(ReadOnlyTensor)
 
-    @property
-    def keys(self) -> Tensor | None:
-        """A dequantized copy."""
-        return self._dense(KEYS)
+    def _assign(self, side: int, tokens: Tensor | None) -> None:
+        self.assigned[side] = tokens
+        if len(self.assigned) == 2:
+            self._adopt()
 
-    @property
-    def values(self) -> Tensor | None:
-        """A dequantized copy."""
-        return self._dense(VALUES)
+    def _adopt(self) -> None:
+        """Pack what was assigned. A side that was not is packed anew, from its dequantized tokens."""
+        keys, values = self.keys, self.values
+        if keys is None or values is None or not (keys.numel() or values.numel()):
+            return PackedLayer.reset(self)
+        store = surgery.rebuilt(self.store, keys, values)
+        self._check_room(store.length - self.store.length)
+        PackedLayer.reset(self)
+        self.store = store
+        self._count()
+
+    keys = property(
+        lambda self: self._dense(KEYS),
+        lambda self, tokens: self._assign(KEYS, tokens),
+        doc="A read-only, dequantized copy. Assigning it replaces the layer's keys.",
+    )
+    values = property(
+        lambda self: self._dense(VALUES),
+        lambda self, tokens: self._assign(VALUES, tokens),
+        doc="A read-only, dequantized copy. Assigning it replaces the layer's values.",
+    )
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         self.record_past = True
@@ -200,6 +246,7 @@ class PackedLayer(CacheLayerMixin):
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
+        self.settle()
         if self.store.sides:
             self.batch_select_indices(torch.arange(len(self.store.sides[KEYS].exact)).repeat_interleave(repeats))
 
@@ -226,3 +273,16 @@ class PackedHybridLayer(PackedLayer, LinearAttentionAndFullAttentionLayer):
     def reorder_cache(self, beam_idx: Tensor) -> None:
         LinearAttentionLayer.reorder_cache(self, beam_idx)
         PackedLayer.reorder_cache(self, beam_idx)
+
+
+def _by_value(layer: PackedLayer) -> tuple[Any, ...]:
+    """How `multiprocessing` sends a layer.
+
+    Left to itself it would move each tensor to shared memory: from under the addresses that kernels hold,
+    and to where both processes would write their next tokens.
+    """
+    return pickle.loads, (pickle.dumps(layer),)
+
+
+ForkingPickler.register(PackedLayer, _by_value)
+ForkingPickler.register(PackedHybridLayer, _by_value)

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._pytree import tree_map
 
+from turboquant_hf.hf.readonly import ReadOnlyTensor, refuse_writes
+
 KEYS, VALUES = 0, 1
 _ALL = slice(None)
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -19,6 +21,10 @@ _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 class Step(Protocol):
     """One layer's tokens as of one `update()`. `size` is the token count that the model was told."""
+
+    @property
+    def presumes_mask(self) -> bool:
+        """Whether the size is `max_cache_len`, though the config does not say that attention can mask the rest."""
 
     def filled(self, size: int) -> bool:
         """Whether the first `size` tokens are all that there are."""
@@ -85,6 +91,9 @@ class StandIn:
     def transpose(self, dim0: int, dim1: int) -> Any:
         if self._is_plain and {dim0 % 4, dim1 % 4} == {2, 3}:
             return self._view((*self.shape[:2], self.shape[3], self.shape[2]), transposed=True)
+        if self._is_plain and {dim0 % 4, dim1 % 4} == {1, 2} and self.step.presumes_mask:
+            # Only flash-attention's kernels take tokens before heads, and they would attend to the unused room.
+            raise ValueError("with max_cache_len, flash-attention needs a cache made from the model's own model.config")
         return self.materialize().transpose(dim0, dim1)
 
     def contiguous(self, *args: Any, **kwargs: Any) -> Any:
@@ -176,6 +185,10 @@ class LazyTensor(StandIn, Tensor):  # type: ignore[misc]
     def __init__(self, *args: Any) -> None:
         pass
 
+    def __getitem__(self, index: Any) -> Any:
+        part = super().__getitem__(index)
+        return part if isinstance(part, StandIn) else part.as_subclass(ReadOnlyTensor)
+
     @property
     def ndim(self) -> int:  # type: ignore[override]
         return len(self.shape)
@@ -188,10 +201,9 @@ class LazyTensor(StandIn, Tensor):  # type: ignore[misc]
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not scaled_dot_product_attention:  # which a decode step should not pay for
+            refuse_writes(cls, func, args, kwargs or {})
         name = getattr(func, "__name__", "")
-        writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        if writes and isinstance(args[0], cls):
-            raise RuntimeError(f"{name} would change cached keys or values in place, which packed tokens cannot follow")
         if name == "__get__" and func.__self__.__name__ not in ("T", "mT", "H", "mH", "data", "real"):  # type: ignore[attr-defined]
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args)

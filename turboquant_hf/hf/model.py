@@ -76,6 +76,11 @@ class ModelFacts:
         return self.config._attn_implementation in ("sdpa", "eager", None)
 
     @property
+    def takes_masks(self) -> bool:
+        """Whether attention applies any mask that transformers makes. Flash-attention knows only padding."""
+        return self.shows_queries or self.config._attn_implementation == "flex_attention"
+
+    @property
     def identity(self) -> dict[str, Any]:
         identity = {name: self.fields.get(name) for name in _IDENTITY}
         identity["rope_theta"] = (self.fields.get("rope_parameters") or {}).get("rope_theta")

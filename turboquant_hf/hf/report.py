@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from tabulate import tabulate
 from torch import Tensor
 
 from turboquant_hf.hf.layer import PackedLayer
 from turboquant_hf.pages import Tokens
 from turboquant_hf.paging import tensors
+from turboquant_hf.store import Store
 
 
 class LayerReport(NamedTuple):
@@ -20,6 +22,8 @@ class LayerReport(NamedTuple):
     nbytes: int  # a tensor that layers share counts toward the first of them
     dense_nbytes: int  # of the same tokens, unpacked
     path: str
+    reserved_nbytes: int = 0  # the part of `nbytes` in pages that `max_cache_len` keeps for tokens to come
+    dtype: torch.dtype | None = None  # the model's, which `dense_nbytes` is in
 
 
 def held_tensors(value: Any) -> Iterator[Tensor]:
@@ -31,9 +35,9 @@ def held_tensors(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             yield from held_tensors(item)
+    elif isinstance(value, Store):
+        yield from value.tensors()
     elif isinstance(value, PackedLayer):
-        value.settle()
-        yield from value.store.tensors()
         for side in value.compiled_step.sides if value.compiled_step else ():
             yield from tensors(side)
 
@@ -53,27 +57,45 @@ def _bits(side: Tokens) -> float:
     return 16 * side.pages.layout.groups[0].scale_row / side.pages.layout.width
 
 
+def _reserved(side: Tokens) -> int:
+    if not (pages := side.pages):
+        return 0
+    return (pages.slab_starts[-1] - pages.first - pages.count) * pages.slabs[0][0].nbytes
+
+
+def _packed_report(index: int, layer: PackedLayer, nbytes: int) -> LayerReport:
+    store = layer.store
+    tokens = store.length - store.visible_from(store.length)
+    pins = max(side.pins.shape[2] for side in store.sides)
+    exact = min(store.length - store.packed_end + pins, tokens)
+    dense = sum(side.exact[:, :, :1].nbytes for side in store.sides) * tokens
+    key_bits, value_bits = map(_bits, store.sides)
+    path = "packed, not yet attended" if layer.path == "exact" and store.packed_end else layer.path
+    reserved = sum(map(_reserved, store.sides))
+    return LayerReport(index, tokens - exact, exact, key_bits, value_bits, nbytes, dense, path, reserved, layer.dtype)
+
+
 def layer_reports(layers: Iterable[Any]) -> list[LayerReport]:
     rows, seen = [], set[tuple[Any, int]]()
     for index, layer in enumerate(layers):
         nbytes = storage_bytes(layer, seen)
         if not isinstance(layer, PackedLayer):
             rows.append(LayerReport(index, 0, 0, 0, 0, nbytes, nbytes, f"not packed ({type(layer).__name__})"))
-        elif not (store := layer.store).sides:
+        elif not layer.store.sides:
             rows.append(LayerReport(index, 0, 0, 0, 0, nbytes, nbytes, "empty"))
         else:
-            tokens = store.length - store.visible_from(store.length)
-            pins = max(side.pins.shape[2] for side in store.sides)
-            exact = min(store.length - store.packed_end + pins, tokens)
-            dense = sum(side.exact[:, :, :1].nbytes for side in store.sides) * tokens
-            key_bits, value_bits = map(_bits, store.sides)
-            rows.append(LayerReport(index, tokens - exact, exact, key_bits, value_bits, nbytes, dense, layer.path))
+            rows.append(_packed_report(index, layer, nbytes))
     return rows
 
 
 def render(recipe: str, rows: list[LayerReport]) -> str:
-    headers = ("layer", "packed", "exact", "key bits", "value bits", "bytes", "attention")
-    table = tabulate([(*row[:6], row.path) for row in rows], headers, floatfmt=".3g", intfmt=",")
-    total, dense = sum(row.nbytes for row in rows), sum(row.dense_nbytes for row in rows)
-    ratio = f", against {dense:,} unpacked ({dense / total:.2f}x)" if total else ""
-    return f"recipe: {recipe}\n{table}\ntotal: {total:,} bytes{ratio}"
+    headers = ("layer", "packed", "exact", "key bits", "value bits", "bytes used", "reserved", "attention")
+    cells = [(*row[:5], row.nbytes - row.reserved_nbytes, row.reserved_nbytes, row.path) for row in rows]
+    reserved, dense = sum(row.reserved_nbytes for row in rows), sum(row.dense_nbytes for row in rows)
+    used = sum(row.nbytes for row in rows) - reserved
+    total = f"total: {used:,} bytes used"
+    if dtypes := sorted({str(row.dtype).removeprefix("torch.") for row in rows if row.dtype}):
+        total += f", against {dense:,} in {' and '.join(dtypes)} ({dense / used:.2f}x)"
+    if reserved:
+        total += f"; {reserved:,} more reserved, so {used + reserved:,} held"
+    return f"recipe: {recipe}\n{tabulate(cells, headers, floatfmt='.3g', intfmt=',')}\n{total}"

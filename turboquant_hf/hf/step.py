@@ -1,5 +1,6 @@
 """The attention call that follows an `update()`: serve it, then let the layer pack."""
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from turboquant_hf import attention
 from turboquant_hf.hf.lazy import KEYS, VALUES
 from turboquant_hf.pages import Span
+from turboquant_hf.visibility import Sight
 
 if TYPE_CHECKING:
     from turboquant_hf.hf.layer import PackedLayer
@@ -30,22 +32,6 @@ class _NoGradient(torch.autograd.Function):
         )
 
 
-def _unmasked(mask: Tensor) -> Tensor:
-    """[batch, span]: what the last query may see, which is every token but padding."""
-    last = mask[:, :, -1]
-    return (last if last.dtype == torch.bool else last > -1e4).any(1)
-
-
-def _attended(weights: Tensor) -> Tensor:
-    """The same from eager attention's weights. A query that is itself padding weighs every token alike."""
-    last = weights[:, :, -16:]
-    seen = ((last > 0) & (last != last[..., :1]).any(-1, keepdim=True)).flatten(1, 2).any(1)
-    if weights.dtype != torch.float16:
-        return seen
-    # In fp16 a real token's weight can round to zero, so only the ends of a row count as padding.
-    return (seen.cumsum(1) > 0) & (seen.flip(1).cumsum(1) > 0).flip(1)
-
-
 class EagerStep:
     """A `lazy.Step`. It keeps its own snapshot, so layers that share these tokens may use it later."""
 
@@ -53,19 +39,29 @@ class EagerStep:
         store = layer.store
         self.layer, self.sides, self.tokens = layer, store.sides, new_keys.shape[2]
         self.span = Span(store.visible_from(store.length - self.tokens), store.length)
-        # Columns of the model's mask before the span. Only a preallocated sliding layer has any.
-        self.skipped = self.span.offset if layer.max_cache_len else 0
+        self.is_fixed = layer.is_compileable  # the model is shown `max_cache_len` tokens
+        # Columns of the model's mask before the span. Only a sliding layer of fixed size has any.
+        self.skipped = self.span.offset if self.is_fixed else 0
         self.is_first = store.length == self.tokens
         tracked = torch.is_grad_enabled() and (new_keys.requires_grad or new_values.requires_grad)
         self.tracked = (new_keys, new_values) if tracked else ()
         self.query: Tensor | None = None
         self.ticket = layer.unsettled = object()
 
+    def __del__(self) -> None:
+        """Once the stand-ins are dropped no attention can come, as when a cache is filled by hand."""
+        if self.layer.unsettled is self.ticket and not sys.is_finalizing():
+            self.layer.settle()
+
+    @property
+    def presumes_mask(self) -> bool:
+        return self.is_fixed and self.layer.model.config._attn_implementation is None
+
     def filled(self, size: int) -> bool:
         return size >= self.skipped + self.span.length - self.span.offset
 
     def _narrow(self, x: Tensor) -> Tensor:
-        return x.narrow(-1, self.skipped, self.span.length - self.span.offset) if self.layer.max_cache_len else x
+        return x.narrow(-1, self.skipped, self.span.length - self.span.offset) if self.is_fixed else x
 
     def _widen(self, x: Tensor, axis: int, size: int) -> Tensor:
         if x.shape[axis] == size:
@@ -100,7 +96,8 @@ class EagerStep:
             self.layer.path = path
         return result
 
-    def _settle(self, query: Tensor | None, scale: float, visible: Callable[[], Tensor] | None) -> None:
+    def _settle(self, query: Tensor | None, scale: float, look: Callable[[], Sight] | None) -> None:
+        """`look` says what the queries saw. It costs a pass over the mask, so a decode step calls it only to pack."""
         if self.layer.unsettled is not self.ticket:
             return
         store, grouped = self.layer.store, None
@@ -111,11 +108,15 @@ class EagerStep:
             if group and not rest and self.tokens and store.wants_queries(self.tokens, group):
                 grouped, store.queries.scale = (query.detach().reshape(batch, heads, group, self.tokens, width), scale)
 
-        def valid() -> Tensor:
-            assert visible
-            return pad(visible(), (self.span.offset, 0)).expand(len(self.sides[KEYS].exact), -1)
+        sight = None
+        if look and self.tokens > 1 and store.first_fit < torch.inf:
+            store.note(sight := look(), self.tokens)
 
-        self.layer.settle(grouped, valid if visible else None)
+        def visible() -> Tensor:
+            assert look
+            return pad((sight or look()).seen, (self.span.offset, 0)).expand(len(self.sides[KEYS].exact), -1)
+
+        self.layer.settle(grouped, visible if look else None)
 
     def attend(self, query: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
         mask = None if mask is None else self._narrow(mask)
@@ -135,7 +136,9 @@ class EagerStep:
             out = self._run(
                 lambda q, m: attention.attend(self.sides[KEYS], self.sides[VALUES], self.span, q, m, scale), query, mask
             )
-        self._settle(query, scale, None if mask is None or causal else lambda: _unmasked(mask))
+        if mask is None or causal:
+            self.layer.store.visibility.unmasked = self.span.length
+        self._settle(query, scale, None if mask is None or causal else lambda: Sight.from_mask(mask))
         return out
 
     def product(self, left: Tensor, side: int, size: int) -> Tensor:
@@ -150,7 +153,7 @@ class EagerStep:
             self.query = left
             return self._widen(out, 3, size)
         # The model scales logits out of sight; nearly all use this factor, and it only ranks pins.
-        self._settle(self.query, self.sides[KEYS].exact.shape[3] ** -0.5, lambda: _attended(narrow))
+        self._settle(self.query, self.sides[KEYS].exact.shape[3] ** -0.5, lambda: Sight.from_weights(narrow))
         return out
 
     def dense(self, side: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

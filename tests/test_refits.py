@@ -1,0 +1,54 @@
+"""A basis is renewed when the keys change, and only so often."""
+
+import pytest
+import torch
+from helpers import DEVICE, attend, error, one_layer, randn
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+from turboquant_hf import TurboQuantCache
+
+WIDTH = 64
+
+
+def topic(tokens, seed, batch=1):
+    """Keys and queries that are each large where the other is small, along directions that `seed` chooses."""
+    directions = torch.linalg.qr(torch.randn(WIDTH, WIDTH, generator=torch.Generator().manual_seed(seed))).Q.to(DEVICE)
+    sizes = torch.logspace(-0.7, 0.7, WIDTH, device=DEVICE)
+    keys, values, queries = randn(3, batch, 2, tokens, WIDTH)
+    return torch.stack([keys * sizes @ directions, values, queries / sizes @ directions])
+
+
+def feed(cache, text, step=128):
+    for part in text.split(step, 3):
+        start, tokens = cache.get_seq_length(), part.shape[3]
+        attend(cache, *part, torch.ones(tokens, start + tokens, dtype=torch.bool, device=DEVICE).tril(start))
+
+
+def loss_on_the_last(tokens, text, recipe):
+    """For each row, the error of attention to those tokens alone."""
+    cache = TurboQuantCache(one_layer(WIDTH), recipe)
+    feed(cache, text[..., :-1, :])
+    query, mask = text[2, :, :, -32:], torch.arange(text.shape[3], device=DEVICE) >= text.shape[3] - tokens
+    out = attend(cache, *text[:2, :, :, -1:], query, mask[None])
+    return [error(*pair) for pair in zip(out, sdpa(query, text[0], text[1], mask[None]), strict=True)]
+
+
+@pytest.mark.parametrize("recipe", ["default", "compact"])
+def test_a_row_whose_keys_change_is_refitted_long_before_it_has_grown(recipe):
+    steady, changing = topic(2200, 1), torch.cat([topic(1280, 0), topic(920, 1)], 3)
+    steady_loss, changing_loss = loss_on_the_last(920, torch.cat([steady, changing], 1), recipe)
+    assert changing_loss < 1.5 * steady_loss
+
+
+@pytest.mark.parametrize(("kind", "most"), [("one token", 4), ("one phrase", 4), ("always new", 16)])
+def test_bases_do_not_pile_up(kind, most):
+    text = {
+        "one token": lambda: topic(1, 0).repeat(1, 1, 1, 8192, 1),
+        "one phrase": lambda: topic(8, 0).repeat(1, 1, 1, 1024, 1),
+        "always new": lambda: torch.cat([topic(128, seed) for seed in range(64)], 3),
+    }[kind]()
+    cache, ordinary = TurboQuantCache(one_layer(WIDTH)), TurboQuantCache(one_layer(WIDTH))
+    feed(cache, text)
+    feed(ordinary, topic(8192, 0))
+    basis_bytes = 2 * WIDTH * WIDTH * 2
+    assert cache.nbytes - ordinary.nbytes < (most - 3) * basis_bytes
