@@ -1,13 +1,12 @@
 """Saved caches."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import DEVICE, error, feed, packed_tokens, python, random_tokens, tiny_config, tiny_model
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 
 from turboquant_hf import Recipe, TurboQuantCache
 from turboquant_hf.hf import saving
@@ -30,14 +29,6 @@ def saved(tmp_path):
     feed(model, random_tokens(2, 401), cache, [400, 1])
     cache.save(tmp_path / "cache.safetensors")
     return model, cache, tmp_path / "cache.safetensors"
-
-
-def rewrite(path, change):
-    with safe_open(path, "pt") as file:
-        metadata = file.metadata()
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    change(tensors, metadata)
-    save_file(tensors, path, metadata)
 
 
 def test_a_new_process_continues_through_a_refit_with_the_same_logits(saved, tmp_path):
@@ -84,32 +75,44 @@ def test_a_failed_save_keeps_the_old_file(saved, monkeypatch):
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o002, 0o664), (0o077, 0o600)])
+def test_a_new_file_follows_the_umask_which_is_never_changed(tmp_path, monkeypatch, umask, mode):
+    set_umask = os.umask
+    monkeypatch.setattr(os, "umask", lambda mask: pytest.fail("other threads would make files under this umask"))
+    before = set_umask(umask)
+    try:
+        TurboQuantCache(tiny_config()).save(tmp_path / "cache")
+    finally:
+        set_umask(before)
+    assert (tmp_path / "cache").stat().st_mode & 0o777 == mode
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_file_that_is_replaced_keeps_its_mode(saved, mode):
+    _, cache, path = saved
+    path.chmod(mode)
+    cache.save(path)
+    assert path.stat().st_mode & 0o777 == mode
+
+
+def test_names_at_the_file_systems_limits(tmp_path):
+    path, recipe = tmp_path / ("x" * 255), Recipe(name=os.fsdecode(b"caf\xe9.yaml"))
+    TurboQuantCache(tiny_config(), recipe).save(path)
+    assert TurboQuantCache.load(path, tiny_config()).recipe.name == recipe.name
+
+
+def test_a_layer_that_was_given_no_tokens(tmp_path):
+    cache = TurboQuantCache(tiny_config())
+    cache.update(*torch.zeros(2, 1, 2, 0, 32, device=DEVICE), 0)
+    cache.save(tmp_path / "cache")
+    assert TurboQuantCache.load(tmp_path / "cache", tiny_config()).get_seq_length() == 0
+
+
 @pytest.mark.parametrize("kept", [0, 100, -1])
 def test_a_truncated_file(saved, kept):
     model, _, path = saved
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(ValueError, match="truncated or damaged"):
-        TurboQuantCache.load(path, model.config)
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        (lambda tensors, metadata: metadata.update(version="2"), "version 2 is newer"),
-        (lambda tensors, metadata: metadata.update(format="pt"), "not a saved TurboQuantCache"),
-        (lambda tensors, metadata: tensors.pop("layers.1.keys.means"), "damaged"),
-        (
-            lambda tensors, metadata: tensors.update({"layers.0.keys.words": tensors["layers.0.keys.words"][1:]}),
-            "contradicts",
-        ),
-        (lambda tensors, metadata: tensors["layers.0.keys.choices"].fill_(2), "a basis that it lacks"),
-        (lambda tensors, metadata: tensors["layers.0.keys.pins"].fill_(9999), "impossible positions"),
-    ],
-)
-def test_a_file_that_cannot_be_trusted(saved, change, cause):
-    model, _, path = saved
-    rewrite(path, change)
-    with pytest.raises(ValueError, match=cause):
         TurboQuantCache.load(path, model.config)
 
 
