@@ -85,6 +85,28 @@ for threads, logits in children.items():
 assert (in_a_child(1) == children[1]).all()
 multiprocessing.set_start_method("spawn")
 """
+QUEUE = """
+import copy, multiprocessing
+from helpers import *
+
+@torch.no_grad()
+def go_on(cache):
+    return feed(tiny_model(), random_tokens(1, 202, seed=1), cache, [1, 200, 1]).cpu().numpy()
+
+def receive(caches, answers):
+    answers.put(go_on(caches.get()))
+
+if __name__ == "__main__":
+    model, context = tiny_model(), multiprocessing.get_context("spawn")
+    with torch.no_grad():
+        feed(model, random_tokens(1, 401), cache := TurboQuantCache(model.config), [400, 1])
+    expected, queues = go_on(copy.deepcopy(cache)), (context.Queue(), context.Queue())
+    context.Process(target=receive, args=queues).start()
+    queues[0].put(cache)
+    theirs = queues[1].get(timeout=300)
+    _litter = [torch.full((2**power,), torch.nan) for power in range(8, 18) for _ in range(20)]
+    assert packed_tokens(cache) and (theirs == expected).all() and (go_on(cache) == expected).all()
+"""
 TEAM = """
 import numpy, psutil, pytest, torch
 from numba import njit
@@ -233,6 +255,11 @@ def test_forked_children_give_their_parents_logits():
 @linux
 def test_cpu_kernels_run_on_torchs_threads_and_report_their_failures():
     python("-c", TEAM)
+
+
+def test_both_ends_of_a_queue_give_the_same_logits(tmp_path):
+    (tmp_path / "run.py").write_text(QUEUE)
+    python(tmp_path / "run.py")
 
 
 def test_two_threads_with_a_cache_each():

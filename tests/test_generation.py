@@ -229,6 +229,17 @@ def test_offloading(model):
     assert_same_generation(model, random_tokens(1, 435), {"offloading": True})
 
 
+def test_offloading_with_max_cache_len_where_generate_would_compile(model, monkeypatch):
+    config = CompileConfig(backend="aot_eager", mode=None)
+    config._compile_all_devices = True
+    with monkeypatch.context() as machine:
+        machine.setattr(torch.cuda, "is_available", lambda: True)
+        cache = TurboQuantCache(model.config, FINE, max_cache_len=1000, offloading=True)
+    ours = generate(model, random_tokens(1, 435), cache, compile_config=config)
+    assert cache.offloading and packed_tokens(cache)
+    assert error(torch.stack(ours.logits, 1), model(ours.sequences[:, :-1]).logits[:, 434:]) < 0.03
+
+
 @pytest.mark.parametrize("settings", [{}, {"num_beams": 2}, {"prefill_chunk_size": 200}], ids=str)
 def test_preallocated(model, settings):
     cache = assert_same_generation(

@@ -132,3 +132,14 @@ def test_flex_attention_with_max_cache_len_and_padding():
     with torch.compiler.set_stance("force_eager"):
         difference, _ = against_exact(model, random_tokens(2, 402), [400, 1, 1], mask=mask, max_cache_len=512)
     assert 0 < difference < 0.03
+
+
+def test_a_saved_cache_remembers_its_documents(tmp_path):
+    vectors, mask, cache = biased(1100), block_causal([300, 300, 20, 480]), TurboQuantCache(one_layer(32), "default")
+    attend(cache, *vectors[..., :630, :], mask[:630, :630])
+    cache.save(tmp_path / "cache")
+    loaded = TurboQuantCache.load(tmp_path / "cache", one_layer(32), device=DEVICE)
+    for each in (cache, loaded):
+        attend(each, *vectors[..., 630:, :], mask[630:])
+    assert torch.equal(loaded.layers[0].keys, cache.layers[0].keys)
+    assert torch.equal(loaded.layers[0].keys[:, :, [0, 300, 600, 620]], vectors[0, :, :, [0, 300, 600, 620]])

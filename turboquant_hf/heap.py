@@ -1,10 +1,21 @@
-"""Giving freed CPU memory back to the system."""
+"""Memory for what lives long."""
 
-import ctypes
-import platform
+import math
+import mmap
+
+import torch
+from torch import Tensor
+
+# Anything smaller would waste much of its last page of memory.
+_LEAST_MAPPED = 2**16
 
 
-def release_free_memory() -> None:
-    """Pages settle on glibc's heap between a prompt's temporaries, and it would keep the holes resident."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+def lasting_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On a CPU, zeros in a mapping of their own.
+
+    On the heap they would settle between a prompt's temporaries, and keep the holes resident.
+    """
+    nbytes = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or nbytes < _LEAST_MAPPED:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return torch.frombuffer(mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY), dtype=dtype).view(shape)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from turboquant_hf.fitting import encoder_for, mean
+from turboquant_hf.heap import lasting_zeros
 from turboquant_hf.kernels.dispatch import backend_of
 from turboquant_hf.layout import PAGE, Layout
 from turboquant_hf.pages import Encoder, Pages, Split, Tokens, pages_for
@@ -24,7 +25,7 @@ def _page_means(vectors: Tensor, valid: Tensor, layout: Layout) -> Tensor:
 
 
 def _slab(layout: Layout, like: Tensor, pages: int) -> Tensor:
-    return like.new_zeros(pages, *like.shape[:2], layout.rows, PAGE, dtype=torch.int16)
+    return lasting_zeros((pages, *like.shape[:2], layout.rows, PAGE), torch.int16, like.device)
 
 
 def no_pages(layout: Layout, like: Tensor, reserve: int) -> Pages:

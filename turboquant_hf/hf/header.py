@@ -58,6 +58,7 @@ class AttentionLayer(Layer):
     latent: StrictBool
     blind: StrictBool
     refit_due: Count
+    unmasked: Position = 0
     queries: list[tuple[Position, Position, Step]]
     query_scale: float = Field(strict=True, ge=_FLOAT32.min, le=_FLOAT32.max)
     keys: Side | None = None

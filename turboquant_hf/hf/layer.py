@@ -10,7 +10,6 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionAndFullAttentionLayer, LinearAttentionLayer
 
 from turboquant_hf import attention
-from turboquant_hf.heap import release_free_memory
 from turboquant_hf.hf import compiled, surgery
 from turboquant_hf.hf.lazy import KEYS, VALUES, LazyTensor
 from turboquant_hf.hf.model import ModelFacts
@@ -19,9 +18,6 @@ from turboquant_hf.hf.step import EagerStep
 from turboquant_hf.pages import Span
 from turboquant_hf.recipe import Recipe
 from turboquant_hf.store import Store, bookkeeping
-
-# A CPU cache trims the heap each time it has grown by so many tokens, once it is this long.
-_TRIM_TOKENS, _FIRST_TRIM = 512, 4096
 
 
 class PackedLayer(CacheLayerMixin):
@@ -95,9 +91,7 @@ class PackedLayer(CacheLayerMixin):
             self.home = keys.device
             self.prefetch()
         if not store.sides:
-            store.latent = keys.shape[1] == 1 and keys.shape[3] == self.model.fields.get("kv_lora_rank")
-        if store.length >= _FIRST_TRIM and keys.is_cpu and store.length % _TRIM_TOKENS + keys.shape[2] >= _TRIM_TOKENS:
-            release_free_memory()
+            store.latent = keys.shape[1] == 1 and keys.shape[3] == self.model.latent_width
         store.append(keys, values)
         return EagerStep(self, keys, values)
 

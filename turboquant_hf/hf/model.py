@@ -66,6 +66,7 @@ class ModelFacts:
         self.hub_name = None if folder.exists() else folder.name.lower()
         # Layers that hold an image's tokens in place of the text's (Mllama).
         self.cross_layers: list[int] = self.fields.get("cross_attention_layers") or []
+        self.latent_width: int | None = self.fields.get("kv_lora_rank")
         # Past this many tokens, a Phi-3 discards a cache that is no longer. Other models have 0.
         self.first_context: int = self.fields.get("original_max_position_embeddings") or 0
         self.changes_rope = (self.fields.get("rope_parameters") or {}).get("rope_type") != "default"

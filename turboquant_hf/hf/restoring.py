@@ -19,6 +19,7 @@ from turboquant_hf.hf.layer import PackedLayer
 from turboquant_hf.hf.model import ModelFacts
 from turboquant_hf.layout import MOST_HEAD_WIDTH, PAGE
 from turboquant_hf.pages import Pages, Tokens, pages_for
+from turboquant_hf.pinning import MOST_PINS
 from turboquant_hf.queries import QueryLog
 from turboquant_hf.store import Store
 
@@ -106,7 +107,7 @@ class SavedCache:
         # Autocast can leave the two in different dtypes, but float64 takes other kernels.
         is_alike = (keys.dtype == torch.float64) == (values.dtype == torch.float64)
         _require(is_alike, f"the keys and values of {prefix} disagree in dtype")
-        _require(not entry.latent or keys.shape[3] == layer.latent_width, f"{prefix} cannot hold this model's latents")
+        _require(not entry.latent or keys.shape[3] == self.model.latent_width, f"{prefix} cannot hold latents")
 
         if any(isinstance(side, PackedSide) for side in sides.values()):
             self._restore_packed(prefix, sides, store)
@@ -118,16 +119,20 @@ class SavedCache:
             _require(logged and logged[-1] < entry.length, f"{prefix}.queries.{i} has impossible positions")
             sample = self._tensor(f"{prefix}.queries.{i}", _FLOATS, *keys.shape[:2], _SOME, len(logged), keys.shape[3])
             store.queries.entries.append((sample, logged))
+        store.visibility.unmasked = min(entry.unmasked, entry.length)
+        if f"{prefix}.marks" in self.unread:
+            waiting = range(entry.length - store.packed_end + 1)
+            store.visibility.marks = self._tensor(f"{prefix}.marks", "int8", len(keys), waiting)
         if not entry.length:  # after an update of no tokens
             store.sides = ()
 
     def _exact(self, prefix: str, side: ExactSide, store: Store) -> Tokens:
         """A side's pins and window."""
         _require(side.start <= store.length, f"{prefix} starts at {side.start}, past its length of {store.length}")
-        count, some = (store.recipe.pinned, _SOME) if isinstance(side, PackedSide) else (0, _ANY)
-        width = some if side.width is None else side.width
-        exact = self._tensor(f"{prefix}.exact", _FLOATS, some, some, count + store.length - side.start, width)
-        pins = self._tensor(f"{prefix}.pins", "int32", *exact.shape[:2], count)
+        counts, some = (range(store.recipe.pinned, MOST_PINS + 1), _SOME) if isinstance(side, PackedSide) else (0, _ANY)
+        pins = self._tensor(f"{prefix}.pins", "int32", some, some, counts)
+        slots, width = pins.shape[2] + store.length - side.start, some if side.width is None else side.width
+        exact = self._tensor(f"{prefix}.exact", _FLOATS, *pins.shape[:2], slots, width)
         ordered = pins.sort().values
         repeated = (ordered.diff() == 0) & (ordered[..., 1:] >= 0)
         is_possible = (pins >= -1).all() and (pins < side.start).all() and not repeated.any()
@@ -157,7 +162,7 @@ class SavedCache:
             agree = len(extents) == 1 and torch.equal(keys.pins, values.pins)
             _require(agree, f"the keys and values of {prefix} disagree in pages, segments or pins")
 
-        store.pin_scores = self._tensor(f"{prefix}.pin_scores", "float32", batch, heads, store.recipe.pinned)
+        store.pin_scores = self._tensor(f"{prefix}.pin_scores", "float32", *(keys if keys.pages else values).pins.shape)
         for name in ("valid_packed", "fitted_on"):
             counts = self._tensor(f"{prefix}.{name}", "int64", batch)
             _require(((counts >= 0) & (counts < 2**31)).all(), f"{prefix}.{name} has impossible counts")

@@ -32,7 +32,9 @@ _TALLIES = ("valid_packed", "fitted_on", "pin_scores")
 def _describe_store(store: Store, tensors: dict[str, Tensor]) -> dict[str, Any]:
     facts: dict[str, Any] = {name: getattr(store, name) for name in NUMBERS}
     facts["queries"] = [(logged.start, logged.stop, logged.step) for _, logged in store.queries.entries]
-    facts["query_scale"] = store.queries.scale
+    facts |= {"query_scale": store.queries.scale, "unmasked": store.visibility.unmasked}
+    if store.visibility.marks is not None:
+        tensors["marks"] = store.visibility.marks
     tensors |= {f"queries.{i}": sample for i, (sample, _) in enumerate(store.queries.entries)}
     tensors |= {name: getattr(store, name) for name in _TALLIES if store.packed_end}
     for name, side in zip(SIDES, store.sides, strict=False):
