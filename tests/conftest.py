@@ -31,10 +31,20 @@ def stores_zeros(monkeypatch):
     monkeypatch.setattr(paging, "encode", sabotaged)
 
 
+def pretrained(name):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return model.to("cuda" if torch.cuda.is_available() else "cpu"), AutoTokenizer.from_pretrained(name)
+
+
 @pytest.fixture(scope="session")
 def smollm():
     from helpers import SMOLLM
-    from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
-    return model.to("cuda" if torch.cuda.is_available() else "cpu"), AutoTokenizer.from_pretrained(SMOLLM)
+    return pretrained(SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def pythia():
+    return pretrained("EleutherAI/pythia-410m")

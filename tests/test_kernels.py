@@ -147,7 +147,7 @@ def test_evicted_pages(backend, recipe):
     store = backend.store(recipe, 32, length=1200, batch=1, pieces=4, sliding_window=400)
     keys, offset = store.sides[0], store.visible_from(store.length)
     assert keys.pages.first >= 4 and offset % PAGE
-    assert recipe == "paper" or ((keys.pins >= 0) & (keys.pins < keys.pages.first * PAGE)).any()
+    keys.pins[..., :1] = 5  # a pin whose page is gone
     backend.check_reading(store, offset)
     mask = backend.randn(1, 1, 2, store.length - offset) > 0
     backend.check_attention(store, backend.randn(1, 4, 2, 32), mask, offset)

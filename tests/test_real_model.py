@@ -1,4 +1,7 @@
-"""Fidelity on SmolLM2-135M-Instruct, which is downloaded at first use."""
+"""Fidelity on SmolLM2-135M-Instruct and pythia-410m, which are downloaded at first use.
+
+Bounds on ordinary text are about one and a half times the KL measured.
+"""
 
 import argparse
 import inspect
@@ -10,6 +13,7 @@ from transformers import DynamicCache, pipeline
 
 from turboquant_hf import TurboQuantCache
 from turboquant_hf.eval.feeding import score_window
+from turboquant_hf.hf.calls import forward
 
 CODE = inspect.getsource(argparse)[20000:]
 
@@ -23,15 +27,52 @@ def mean_kl(model, window, recipes, prefill, step, last=256):
         name: TurboQuantCache(model.config, name) for name in recipes
     }
     scores = score_window(model, window, caches, prefill, step)
-    assert all(packed_tokens(caches[name]) > 0.7 * len(window) for name in recipes)
-    return {name: sum(scores[name]["kl"][-last:]) / len(scores[name]["kl"][-last:]) for name in recipes}
+    assert all(packed_tokens(caches[name]) > len(window) - 230 for name in recipes)
+    found = {name: sum(scores[name]["kl"][-last:]) / len(scores[name]["kl"][-last:]) for name in recipes}
+    print("KL", found)
+    return found
 
 
-@pytest.mark.parametrize("text", [PROSE, CODE], ids=["prose", "code"])
-def test_the_presets_keep_their_kl(smollm, text):
+@pytest.mark.parametrize(
+    ("name", "text", "length", "bounds"),
+    [
+        ("smollm", PROSE, 2048, {"quality": 0.0025, "default": 0.005, "compact": 0.02}),
+        ("smollm", CODE, 2048, {"quality": 0.0025, "default": 0.005, "compact": 0.02}),
+        ("pythia", PROSE, 1024, {"default": 0.005, "compact": 0.02}),
+    ],
+    ids=["smollm-prose", "smollm-code", "pythia-prose"],
+)
+def test_the_presets_keep_their_kl(name, text, length, bounds, request):
+    model, tokenizer = request.getfixturevalue(name)
+    found = mean_kl(model, tokens_of(tokenizer, text, length)[0], bounds, length - 256, 32)
+    assert all(bound / 4 < found[recipe] < bound for recipe, bound in bounds.items())
+
+
+@pytest.mark.parametrize(
+    ("before", "dull", "repeats"),
+    [(0, "\n", 260), (0, " the same old story,", 60), (260, "\n", 300)],
+    ids=["newlines", "a phrase", "in mid-text"],
+)
+def test_a_dull_stretch_does_not_spoil_the_text_after_it(smollm, before, dull, repeats):
     model, tokenizer = smollm
-    found = mean_kl(model, tokens_of(tokenizer, text, 2048)[0], ["quality", "default", "compact", "paper"], 1792, 16)
-    assert 0 < found["quality"] < 0.0025 and found["default"] < 0.005 and found["compact"] < 0.02 < found["paper"]
+    prose, stretch = tokens_of(tokenizer, PROSE, 661)[0], tokens_of(tokenizer, dull, 9)[0].repeat(repeats)
+    window = torch.cat([prose[:before], stretch, prose[260:]])
+    found = mean_kl(model, window, [None, "default", "compact"], before or len(stretch), 50, last=48)
+    assert max(found[None], found["default"]) < 0.01 and found["compact"] < 0.03
+
+
+@pytest.mark.parametrize("name", ["smollm", "pythia"])
+def test_continuing_the_first_of_two_documents(name, request):
+    model, tokenizer = request.getfixturevalue(name)
+    first, second = tokens_of(tokenizer, PROSE, 348), tokens_of(tokenizer, CODE, 100)
+    tokens = torch.cat([first[:, :300], second, first[:, 300:]], 1)
+    positions = torch.tensor([[*range(300), *range(100), *range(300, 348)]], device=DEVICE)
+    document = torch.tensor([0] * 300 + [1] * 100 + [0] * 48, device=DEVICE)
+    mask, cache = (document[:, None] == document).tril()[None, None], TurboQuantCache(model.config, "default")
+    for part in (slice(0, 400), slice(400, 448)):
+        inputs = {"attention_mask": mask[..., part, : part.stop], "position_ids": positions[:, part]}
+        logits = forward(model, tokens[:, part], cache, **inputs)
+    assert packed_tokens(cache) and kl(model(first).logits[:, 300:], logits) < 0.003
 
 
 def test_a_one_token_prompt_and_a_switch_from_prose_to_code(smollm):

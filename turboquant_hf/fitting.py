@@ -22,7 +22,7 @@ class Moment(NamedTuple):
     """The mean of x x^T over some vectors."""
 
     matrix: Tensor  # [batch, heads, width, width] float32
-    count: Tensor  # [batch, 1, 1, 1] float32
+    samples: Tensor  # [batch, 1, 1, 1] float32
 
     @classmethod
     def of(cls, vectors: Tensor, valid: Tensor) -> Self:
@@ -38,7 +38,7 @@ class Moment(NamedTuple):
         width = self.matrix.shape[-1]
         size = self.matrix.diagonal(dim1=2, dim2=3).mean(-1)[..., None, None]
         identity = torch.eye(width, device=size.device, dtype=torch.float32)
-        scarcity = (width / (width + 4 * self.count)) ** 2
+        scarcity = (width / (width + 4 * self.samples)) ** 2
         shrunk = toward_diagonal(self.matrix / size, (SHRINKAGE + scarcity).clamp_max(1))
         return (shrunk + (_FLOOR + scarcity**3) * identity).where((size > 1e-30) & size.isfinite(), identity)
 

@@ -188,7 +188,7 @@ class Store:
         queries = self.queries.sample(query, valid, 4 * _FIT_QUERIES, spread=True)
         # After a crop, the page that it cut is finished under its old basis.
         boundary = pages_for(start) * PAGE
-        encoders = [side.pages and encoder_for(side.pages, -1) for side in self.sides]
+        encoders = [encoder_for(side.pages, -1) if side.pages else None for side in self.sides]
         stale = self._stale_rows(Span(boundary, end), rank, typical, queries, encoders[0]) if boundary < end else None
 
         def encode(side: Tokens, pages: Pages, stop: int, encoder: Encoder | None) -> Pages:
@@ -208,7 +208,9 @@ class Store:
             return new
 
         parts = zip(self.sides, layouts, (queries, None), encoders, strict=True)
-        self.sides = tuple(packed(side, layout, *rest) if layout else side for side, layout, *rest in parts)
+        self.sides = tuple(
+            packed(side, layout, sample, into) if layout else side for side, layout, sample, into in parts
+        )
         self.pin_scores, self.valid_packed = pins.scores, rank[:, end - start - 1].clone()
         self.visibility.keep(start, range(end, self.length))
 

@@ -65,13 +65,12 @@ class PackedLayer(CacheLayerMixin):
     def is_initialized(self) -> bool:
         return bool(self.store.sides or self.assigned)
 
-    @property
-    def device(self) -> torch.device | None:
-        return self.home or (self.store.sides[KEYS].exact.device if self.store.sides else None)
-
-    @property
-    def dtype(self) -> torch.dtype | None:
-        return self.store.sides[KEYS].exact.dtype if self.store.sides else None
+    def __getattr__(self, name: str) -> Any:
+        """`device` and `dtype`. They cannot be properties, since a recurrent state assigns its own."""
+        if name not in ("device", "dtype"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        held = getattr(self.store.sides[KEYS].exact, name) if self.store.sides else None
+        return self.home or held if name == "device" else held
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """Nothing: shapes and dtypes come from the first real tokens."""

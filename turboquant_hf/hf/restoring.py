@@ -48,7 +48,8 @@ class SavedCache:
         self.file, self.header, self.model, self.device = file, header, model, device
         self.unread = set(file.keys())
         self.recipe, asked = header.recipe, header.max_cache_len
-        self.length = max((entry.length for entry in header.layers if isinstance(entry, AttentionLayer)), default=0)
+        text = (entry for index, entry in enumerate(header.layers) if index not in model.cross_layers)
+        self.length = max((entry.length for entry in text if isinstance(entry, AttentionLayer)), default=0)
         _require(not asked or self.length <= asked, f"a length of {self.length} is past its max_cache_len of {asked}")
         longest = max(_LONGEST_RESERVE, model.fields.get("max_position_embeddings") or 0)
         self.max_cache_len = asked if asked and asked <= longest else None
