@@ -28,17 +28,15 @@ def mean_kl(model, window, recipes, prefill, step, last=256):
     }
     scores = score_window(model, window, caches, prefill, step)
     assert all(packed_tokens(caches[name]) > len(window) - 230 for name in recipes)
-    found = {name: sum(scores[name]["kl"][-last:]) / len(scores[name]["kl"][-last:]) for name in recipes}
-    print("KL", found)
-    return found
+    return {name: sum(scores[name]["kl"][-last:]) / len(scores[name]["kl"][-last:]) for name in recipes}
 
 
 @pytest.mark.parametrize(
     ("name", "text", "length", "bounds"),
     [
-        ("smollm", PROSE, 2048, {"quality": 0.0025, "default": 0.005, "compact": 0.02}),
-        ("smollm", CODE, 2048, {"quality": 0.0025, "default": 0.005, "compact": 0.02}),
-        ("pythia", PROSE, 1024, {"default": 0.005, "compact": 0.02}),
+        ("smollm", PROSE, 2048, {"quality": 0.00095, "default": 0.0011, "compact": 0.0077}),
+        ("smollm", CODE, 2048, {"quality": 0.00085, "default": 0.0019, "compact": 0.0087}),
+        ("pythia", PROSE, 1024, {"default": 0.001, "compact": 0.005}),
     ],
     ids=["smollm-prose", "smollm-code", "pythia-prose"],
 )
@@ -49,12 +47,12 @@ def test_the_presets_keep_their_kl(name, text, length, bounds, request):
 
 
 @pytest.mark.parametrize(
-    ("before", "dull", "repeats"),
-    [(0, "\n", 260), (0, " the same old story,", 60), (260, "\n", 300)],
+    ("name", "before", "dull", "repeats"),
+    [("smollm", 0, "\n", 260), ("pythia", 0, " the same old story,", 100), ("smollm", 260, "\n", 300)],
     ids=["newlines", "a phrase", "in mid-text"],
 )
-def test_a_dull_stretch_does_not_spoil_the_text_after_it(smollm, before, dull, repeats):
-    model, tokenizer = smollm
+def test_a_dull_stretch_does_not_spoil_the_text_after_it(name, before, dull, repeats, request):
+    model, tokenizer = request.getfixturevalue(name)
     prose, stretch = tokens_of(tokenizer, PROSE, 661)[0], tokens_of(tokenizer, dull, 9)[0].repeat(repeats)
     window = torch.cat([prose[:before], stretch, prose[260:]])
     found = mean_kl(model, window, [None, "default", "compact"], before or len(stretch), 50, last=48)
@@ -78,7 +76,7 @@ def test_continuing_the_first_of_two_documents(name, request):
 def test_a_one_token_prompt_and_a_switch_from_prose_to_code(smollm):
     model, tokenizer = smollm
     window = torch.cat([tokens_of(tokenizer, PROSE, 1300), tokens_of(tokenizer, CODE, 700)], 1)[0]
-    assert mean_kl(model, window, ["default"], 1, 64)["default"] < 0.007
+    assert mean_kl(model, window, ["default"], 1, 64)["default"] < 0.0023
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

@@ -98,7 +98,8 @@ def fitted_basis(layout: Layout, keys: Tensor, queries: Tensor | None, seed: int
     """The basis in which rounding error costs attention logits least, and its coordinates' importance.
 
     With the queries' moment A A^T and A^T keys A = U L U^T, encoding by A U L^(-1/4) balances
-    the size of keys against that of queries. L, largest first, says which coordinates matter.
+    the size of keys against that of queries. L, largest first, says which coordinates matter:
+    a coordinate's importance is its group's L, over the mean of L.
     """
     device, spare = keys.device, layout.padded - layout.width
     solver = device if device.type == "cuda" else torch.device("cpu")  # not every device has float64
@@ -113,11 +114,12 @@ def fitted_basis(layout: Layout, keys: Tensor, queries: Tensor | None, seed: int
     basis = torch.nn.functional.pad(basis.float(), (0, spare, 0, spare))
     basis.diagonal(dim1=2, dim2=3)[..., layout.width :] = 1
     variances = torch.nn.functional.pad(variances.float(), (0, spare))
+    mean_square = variances.square().mean(-1, keepdim=True)
     # Groups share one scale, so each is brought to the same variance.
     for group in layout.index_groups:
         variances[..., group.columns] = variances[..., group.columns].mean(-1, keepdim=True)
-    basis, variances = (basis * variances.sqrt()[..., None]).to(device), variances.to(device)
-    return _finish(layout, basis, seed), variances.square()
+    basis = (basis * variances.sqrt()[..., None]).to(device)
+    return _finish(layout, basis, seed), (variances.square() / mean_square).to(device)
 
 
 def encoder_for(pages: Pages, segment: int) -> Encoder:

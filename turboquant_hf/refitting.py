@@ -10,8 +10,9 @@ from turboquant_hf.queries import Sample
 
 # RoPE turns keys with position, so a fit is renewed each time a row has grown this much.
 GROWTH = 4
-# A fresh fit's `misfit` is at most 1, and ordinary text keeps it near or below that.
-_MOST_MISFIT = 2
+# A basis is renewed when its `misfit` is so many times what it was when fresh, but within these bounds.
+# No fresh fit has more than 1, and ordinary text stays under the lower bound.
+_WORSENING, _LEAST_MISFIT, _MOST_MISFIT = 3, 0.7, 2
 # Evidence adds no basis to a row that holds this many, and one more for each so many packed tokens.
 _FREE_BASES, _TOKENS_A_BASIS = 6, 2048
 # Keys that a basis is judged by.
@@ -47,4 +48,6 @@ def misfit_rows(
     query_moment = Moment.of(*queries).matrix * scale**2 if queries else None
     bases = 1 + pages.choices.diff().count_nonzero(1)
     has_room = bases < _FREE_BASES + pages.count * PAGE // _TOKENS_A_BASIS
-    return has_room & (misfit(pages, encoder, key_moment, query_moment).mean(1) > _MOST_MISFIT)
+    fresh = encoder.importance.sqrt().mean(2).square().mean(1)
+    most = (_WORSENING * fresh).clamp(_LEAST_MISFIT, _MOST_MISFIT)
+    return has_room & (misfit(pages, encoder, key_moment, query_moment).mean(1) > most)
