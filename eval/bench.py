@@ -13,7 +13,7 @@ from turboquant_hf.selftest import check_kernels
 
 _OPERATIONS = ("attention", "logits", "encode", "vectors")
 _MODELS = ("prefill", "decode")
-_PROCESSES = ("memory", "startup")
+_PROCESSES = ("memory", "startup", "host")
 _COLUMNS = {
     "case": "",
     "contender": "",
@@ -44,7 +44,7 @@ def _work(args: Namespace, suites: list[str], device: torch.device) -> list[tupl
 @torch.no_grad()
 def main(args: Namespace) -> None:
     device = torch.device(args.device)
-    suites = list(dict.fromkeys(args.suite or [*_OPERATIONS, *_MODELS, *_PROCESSES[: 0 if args.quick else 2]]))
+    suites = list(dict.fromkeys(args.suite or [*_OPERATIONS, *_MODELS, *(() if args.quick else _PROCESSES[:2])]))
     if not (work := _work(args, suites, device)):
         raise ValueError(f"no case's name contains {args.only!r}: leave out --only to see them all")
     name = (

@@ -1,12 +1,14 @@
 """Benchmarks of whole models with random weights, through `generate()`."""
 
 import multiprocessing
+import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
+from importlib.util import find_spec
 from typing import Any
 
 import psutil
@@ -15,10 +17,11 @@ from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
 
 from turboquant_hf import TurboQuantCache
 from turboquant_hf.eval import inputs
+from turboquant_hf.eval.bench_host import host_times
 from turboquant_hf.eval.bench_ops import Case
 from turboquant_hf.eval.runs import Row
 from turboquant_hf.eval.timing import Entry
-from turboquant_hf.hf.calls import generate
+from turboquant_hf.hf.running import generate
 
 _FIELDS = (
     "hidden_size",
@@ -176,12 +179,25 @@ def _first_tokens(name: str, device: torch.device) -> Row:
     return {"contender": name, "ms": 1e3 * (time.perf_counter() - start)}
 
 
+def _fresh_processes() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
+
+
 def _in_fresh_processes(measure: Callable[[str], Row]) -> list[Row]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+    with _fresh_processes() as pool:
         return list(pool.map(measure, ("exact", "default")))
 
 
+def _host(device: torch.device) -> list[Row]:
+    if device.type != "cuda" and not (find_spec("triton") and shutil.which("gcc")):
+        raise ValueError("with no GPU, the host suite needs gcc and the `triton` extra; choose others with --suite")
+    with _fresh_processes() as pool:
+        return pool.submit(host_times, device).result()
+
+
 def fresh_process_case(suite: str, device: torch.device, quick: bool) -> tuple[str, Callable[[], list[Row]]]:
+    if suite == "host":
+        return "one layer's decode step", partial(_host, device)
     if suite == "startup":
         return "1024 tokens", partial(_in_fresh_processes, partial(_first_tokens, device=device))
     context = 8192 if quick else 32768

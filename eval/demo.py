@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from turboquant_hf import TurboQuantCache
 from turboquant_hf.eval import haystacks, inputs
-from turboquant_hf.hf.calls import generate
+from turboquant_hf.hf.running import generate
 
 _NEW_TOKENS = 24
 

@@ -4,36 +4,38 @@ One forward pass never reads the cache, so its logits say nothing about one. Sco
 through in short steps, after a prompt.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from turboquant_hf import Recipe, TurboQuantCache
-from turboquant_hf.hf.calls import forward
+from turboquant_hf import TurboQuantCache
+from turboquant_hf.hf.call import Call
 from turboquant_hf.hf.layer import PackedLayer
-from turboquant_hf.store import Store
+from turboquant_hf.hf.running import forward
+from turboquant_hf.policy.queries import Observation
+from turboquant_hf.storage.sequences import Sequences
 
 # Every preset packs at a multiple of this, so steps meet the same packed tokens as single tokens do.
 STEP = 8
 
 
-@dataclass
-class _Recorder(Store):
-    """Keeps what a layer is shown during a prompt, in place of packing it."""
+class _Recorder(PackedLayer):
+    """Keeps what a layer is given and shown during a prompt."""
 
-    shown: tuple[Tensor | None, Tensor | None] = (None, None)
+    given: tuple[Tensor, ...] = ()
+    seen: Observation | None = None
 
-    def wants_queries(self, tokens: int, group: int) -> bool:
-        return True
+    def append(self, keys: Tensor, values: Tensor, peers: Any = ()) -> Call:
+        self.given = (keys, values)
+        return super().append(keys, values)
 
-    def settle(self, query: Tensor | None = None, visible: Callable[[], Tensor] | None = None) -> None:
-        self.shown = (query, visible() if visible else None)
-
-    def evict(self) -> None:
-        pass
+    def finish(self, seen: Observation) -> None:
+        self.seen, self.open_call = seen, None
+        self.is_blind = bool(self.sequences and self.sequences.settings.is_blind)
+        self.sequences = Sequences.like(self.new_settings(), *(x[:, :, :0] for x in self.given))
+        self.sequences.length = seen.tokens
 
 
 class Prompt:
@@ -45,11 +47,12 @@ class Prompt:
 
     def __init__(self, model: Any, tokens: Tensor) -> None:
         self.model, self.tokens = model, tokens
-        cache = TurboQuantCache(model.config, Recipe(key_bits="exact", value_bits="exact"))
+        cache = TurboQuantCache(model.config, "default")
         self.records: dict[int, _Recorder] = {}
         if all(type(layer) is PackedLayer for layer in cache.layers):
             for index, layer in enumerate(cache.layers):
-                self.records[index] = layer.store = _Recorder(layer.recipe, layer.sliding_window)
+                recorder = _Recorder(layer.model, layer.recipe, layer.sliding_window, None, False)
+                self.records[index] = cache.layers[index] = recorder
             self._run(cache)
 
     @torch.no_grad()
@@ -60,14 +63,13 @@ class Prompt:
         if not self.records:
             self._run(cache)
         for index, record in self.records.items():
-            if not record.sides:
+            if not record.seen:
                 continue
             # The layer waits for queries only while these stand-ins live.
-            _stand_ins = cache.update(*(side.window(0, record.length) for side in record.sides), index)
-            if isinstance(layer := cache.layers[index], PackedLayer):
-                query, valid = record.shown
-                layer.store.queries.scale, layer.store.blind = record.queries.scale, record.blind
-                layer.settle(query, None if valid is None else valid.clone)
+            _stand_ins = cache.update(*record.given, index)
+            if isinstance(layer := cache.layers[index], PackedLayer) and layer.sequences:
+                layer.sequences.learn(record.seen.queries is not None, record.is_blind)
+                layer.finish(record.seen)
         return cache
 
 

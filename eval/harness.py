@@ -12,7 +12,7 @@ from torch import Tensor
 
 from turboquant_hf.eval.feeding import STEP, stepped_logits
 from turboquant_hf.eval.inputs import contender
-from turboquant_hf.hf.calls import CACHE_KEYWORD, check_ran
+from turboquant_hf.hf.running import CACHE_KEYWORD, check_ran
 
 
 @register_model("turboquant")

@@ -6,37 +6,41 @@ import torch
 import triton
 from tabulate import tabulate
 
-from turboquant_hf.fitting import encoder_for
-from turboquant_hf.kernels import gpu, offline
-from turboquant_hf.pages import Span
+from turboquant_hf.format.bases import Encoder
+from turboquant_hf.format.layout import KEYS, PAGE, VALUES
+from turboquant_hf.kernels import gpu
+from turboquant_hf.kernels.gpu import offline
+from turboquant_hf.kernels.tables import Queries
 from turboquant_hf.recipe import Recipe
-from turboquant_hf.store import LATEST_FIT, Store
+from turboquant_hf.storage.sequences import Sequences, Settings
 
 
 def kernel_reports(
     target: str, recipe: str = "default", width: int = 128, masked: bool = False
 ) -> list[offline.KernelReport]:
     """For a bf16 decode step with groups of four query heads."""
-    vectors = torch.randn(2, 2, LATEST_FIT, width, generator=torch.Generator().manual_seed(0)).bfloat16()
-    store = Store(Recipe.load(recipe))
-    store.append(vectors, vectors)
-    store.settle()
-    keys, values = store.sides
-    if not keys.pages or not values.pages or keys.pages.layout.method == "polar":
+    vectors, query = (torch.empty(2, heads, count, width, dtype=torch.bfloat16) for heads, count in ((2, PAGE), (8, 1)))
+    layer = Sequences.like(Settings(Recipe.load(recipe)), vectors, vectors)
+    if len(layer.geometry.layouts) < 2 or not all(map(gpu.serves, layer.geometry.sides)):
         raise ValueError(f"recipe {recipe} does not use the fused kernels")
-    pages, layout = keys.pages, keys.pages.layout
-    query, token = vectors[:, :1, :8].transpose(1, 2).contiguous(), vectors[:, :, :1]
-    mask = torch.ones(2, 1, 1, store.length, dtype=torch.bool) if masked else None
+    tables, (layout, value_layout) = layer.tables, layer.geometry.layouts
+    queries = Queries(query, 1, 0, PAGE, mask=torch.ones(2, 1, 1, PAGE, dtype=torch.bool) if masked else None)
+    slab, square = torch.empty(1, layout.rows, PAGE, dtype=torch.int16), torch.empty(2, 2, layout.padded, layout.padded)
 
     def launches() -> None:
-        assert values.pages
-        gpu.append(keys, values, token, token, store.length)
-        gpu.attend(keys, values, Span(0, store.length), query, mask, 1.0)
-        encoder = encoder_for(pages, 0)
-        gpu.encode(layout, vectors, pages.means, encoder, pages.slabs[0], 0)
-        gpu.score(pages, torch.empty(2, 2, 1, 4, layout.columns))
-        gpu.accumulate(values.pages, torch.empty(2, 2, 4, pages.end))
-        gpu.unpack(layout, pages.slabs[0])
+        gpu.attend(tables, queries)
+        if masked:  # which no other kernel depends on
+            return
+        gpu.append(tables, vectors, vectors, None)
+        gpu.logits(tables, queries)
+        gpu.weighted_sum(tables, queries)
+        for side in (KEYS, VALUES):
+            gpu.dequantize(tables, side, 0, 0, vectors)
+        encoder = Encoder(square, square[:, :, 0], square if layout.sketch else None)
+        gpu.encode(layout, vectors, square[:, :, :1].bfloat16(), encoder)
+        gpu.score(layout, [slab], PAGE, torch.empty(4, layout.columns))
+        gpu.accumulate(value_layout, [slab], torch.empty(4, PAGE))
+        gpu.unpack(layout, slab)
 
     return offline.compile_launches(target, launches)
 

@@ -11,7 +11,7 @@ from scipy.stats import binomtest
 from turboquant_hf.eval import haystacks, inputs, plots
 from turboquant_hf.eval.feeding import Prompt
 from turboquant_hf.eval.runs import Row, Run, markdown
-from turboquant_hf.hf.calls import generate
+from turboquant_hf.hf.running import generate
 
 _TOKENS_PER_ANSWER = 12
 

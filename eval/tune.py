@@ -20,11 +20,12 @@ from turboquant_hf.checkpoints import commit_of
 from turboquant_hf.eval import inputs
 from turboquant_hf.eval.feeding import STEP, Prompt, divergence, score_window, stepped_logits
 from turboquant_hf.eval.texts import read_text
+from turboquant_hf.format.layout import PAGE
 from turboquant_hf.hf.layer import PackedLayer
 from turboquant_hf.hf.report import storage_bytes
-from turboquant_hf.layout import PAGE
 from turboquant_hf.recipe import Bits
-from turboquant_hf.store import Store
+from turboquant_hf.storage.sequences import Settings
+from turboquant_hf.storage.upkeep import filled, take_prompt
 
 # Ratios are against bf16 at this many tokens, with every byte counted.
 RATIO_TOKENS = 32768
@@ -74,38 +75,42 @@ class Budget:
 
     def __init__(self, cache: TurboQuantCache) -> None:
         self.layers = {
-            i: layer
+            i: layer.sequences
             for i, layer in enumerate(cache.layers)
-            if isinstance(layer, PackedLayer) and layer.store.packed_end
+            if isinstance(layer, PackedLayer) and layer.sequences and layer.sequences.is_packed
         }
         if not self.layers:
             raise ValueError("no layer of this model is packed at this --context, so there is nothing to tune")
         self.dense = self.overhead = 0
         self.tokens: dict[int, int] = {}
-        filled: dict[Any, tuple[int, int]] = {}
+        sizes: dict[Any, tuple[int, int]] = {}
         for index, layer in self.layers.items():
-            shapes = [side.exact.shape for side in layer.store.sides]
-            kind = (layer.sliding_window, layer.store.latent, shapes[0][3], shapes[1][3])
-            filled[kind] = filled.get(kind) or self._fill(*kind)
-            self.tokens[index] = shapes[0][1] * filled[kind][0]
-            self.overhead += shapes[0][1] * filled[kind][1]
-            self.dense += 2 * min(layer.sliding_window or RATIO_TOKENS, RATIO_TOKENS) * sum(s[1] * s[3] for s in shapes)
+            settings, (keys, values) = layer.settings, layer.forms
+            kind = (settings.sliding_window, settings.is_latent, keys.width, values.width)
+            sizes[kind] = sizes.get(kind) or self._fill(*kind)
+            self.tokens[index] = keys.heads * sizes[kind][0]
+            self.overhead += keys.heads * sizes[kind][1]
+            self.dense += 2 * min(settings.sliding_window, RATIO_TOKENS) * keys.heads * (keys.width + values.width)
 
     @staticmethod
-    def _fill(sliding_window: int | None, latent: bool, *widths: int) -> tuple[int, int]:
+    def _fill(sliding_window: int, is_latent: bool, *widths: int) -> tuple[int, int]:
         """A head's packed tokens, and the bytes that it holds besides their pages."""
-        store, generator, seen = Store(Recipe(), sliding_window, latent=latent), torch.Generator(), set[Any]()
-        for _ in range(RATIO_TOKENS // 1024):
-            store.append(*(torch.randn(1, 1, 1024, width, generator=generator).bfloat16() for width in widths))
-            store.settle()
-            store.evict()
-        pages = [side.pages for side in store.sides if side.pages]
-        seen.add((pages[-1].bases.device, pages[-1].bases.data_ptr()))  # the values' rotation is shared
-        return pages[0].count * PAGE, storage_bytes(store, seen) - sum(slab.nbytes for p in pages for slab in p.slabs)
+        generator = torch.Generator()
+        chunks = (
+            [torch.randn(1, 1, 1024, n, generator=generator).bfloat16() for n in widths]
+            for _ in range(RATIO_TOKENS // 1024)
+        )
+        layer = filled(Settings(Recipe(), sliding_window, is_latent=is_latent), *next(chunks))
+        for chunk in chunks:
+            take_prompt(layer, *chunk)
+        shared = {(x.device, x.data_ptr()) for x in layer.geometry.constants(layer.device)}
+        tokens = layer.rows[0].history.pages * PAGE
+        return tokens, storage_bytes(layer, shared) - sum(2 * layout.rows * tokens for layout in layer.geometry.layouts)
 
     def _page_bytes(self, index: int, recipe: Recipe) -> list[int]:
-        layouts = replace(self.layers[index].store, recipe=recipe).first_layouts()
-        return [2 * layout.rows * self.tokens[index] for layout in layouts if layout]
+        layer = self.layers[index]
+        layouts = replace(layer.settings, recipe=recipe).geometry(layer.forms).layouts
+        return [2 * layout.rows * self.tokens[index] for layout in layouts]
 
     def cost(self, part: Part, bits: Bits) -> int:
         return self._page_bytes(part[0], Recipe(bits, bits, "none"))[part[1] == "value_bits"]

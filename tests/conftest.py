@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -6,6 +7,24 @@ import torch
 # Triton decides between compiling and interpreting when it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quicker_interpreter():
+    """It patches the language anew at each call of a helper, which is most of its time. Once a launch is enough."""
+    if "TRITON_INTERPRET" not in os.environ or not find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    launch, patch, patched = interpreter.GridExecutor.__call__, interpreter._patch_lang, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    interpreter._patch_lang = patch_once
+    interpreter.GridExecutor.__call__ = lambda *args, **kwargs: patched.clear() or launch(*args, **kwargs)
 
 
 @pytest.fixture(autouse=True)
@@ -18,17 +37,19 @@ def seeded_and_without_gradients():
 @pytest.fixture
 def stores_zeros(monkeypatch):
     """Sabotage: every packed token decodes to zero."""
-    from turboquant_hf import paging
+    from turboquant_hf.storage import encoding, fitting
 
-    encode = paging.encode
+    write, fitted_segment = encoding.write, fitting.fitted_segment
 
-    def sabotaged(*args):
-        pages = encode(*args)
-        for tensor in (*pages.slabs, pages.means):
-            tensor.zero_()
-        return pages
+    def without_means(*args):
+        segment = fitted_segment(*args)
+        for frame in segment.frames:
+            if frame.mean:
+                frame.mean.tensor.zero_()
+        return segment
 
-    monkeypatch.setattr(paging, "encode", sabotaged)
+    monkeypatch.setattr(encoding, "write", lambda blocks, tensors: write(blocks, [x * 0 for x in tensors]))
+    monkeypatch.setattr(fitting, "fitted_segment", without_means)
 
 
 def pretrained(name):

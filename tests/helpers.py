@@ -7,7 +7,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from turboquant_hf import Recipe, TurboQuantCache
-from turboquant_hf.hf.calls import CACHE_KEYWORD
+from turboquant_hf.hf.report import storage_bytes
+from turboquant_hf.hf.running import CACHE_KEYWORD
+from turboquant_hf.policy.queries import Observation
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -15,6 +17,10 @@ PROSE = "\n".join(topics[name] for name in ("execmodel", "objects", "import", "c
 VOCABULARY = 128
 # So nearly lossless that a mistake of one position or one row stands far above it.
 FINE = Recipe(key_bits=8, value_bits=8)
+TRITON_KERNELS = {
+    *("append", "attend_splits", "attend_finish", "score_splits", "score_exact", "sum_splits", "sum_finish"),
+    *("dequantize_splits", "dequantize_exact", "encode", "score", "accumulate", "unpack"),
+}
 TINY = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
@@ -111,3 +117,26 @@ def python(*args, **environment):
     done = subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def rows(cache, layer=0):
+    return cache.layers[layer].sequences.rows
+
+
+def segments(row):
+    """Those that were fitted."""
+    return [segment for segment, _ in row.history.stretches if not segment.is_blank]
+
+
+def held_bytes(*caches):
+    """What the caches hold together, with what they share counted once."""
+    seen = set()
+    return sum(storage_bytes(layer, seen) for cache in caches for layer in cache.layers)
+
+
+def fill(cache, keys, values=None, group=1, marks=None):
+    """A prompt whose attention is left out, but whose queries are shown."""
+    _stand_ins = cache.update(keys, keys if values is None else values, 0)
+    cache.layers[0].sequences.learn(has_queries=True)
+    queries = keys[:, :, None].expand(-1, -1, group, -1, -1)
+    cache.layers[0].finish(Observation(keys.shape[2], queries, keys.shape[3] ** -0.5, marks))

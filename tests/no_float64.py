@@ -31,7 +31,7 @@ class Device(TorchDispatchMode):
         plain, named = tree_map_only(Held, lambda held: held.inner, (args, kwargs))
         result = func(*plain, **({**named, "device": "cpu"} if target else named))
         if func._schema.is_mutable:
-            return kwargs.get("out", args[0])
+            return kwargs.get("out", args[0]) if func._schema.returns else None
         return tree_map_only(torch.Tensor, Held, result) if here else result
 
 

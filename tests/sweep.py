@@ -25,7 +25,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from turboquant_hf import TurboQuantCache
 from turboquant_hf.eval.runs import markdown
-from turboquant_hf.hf.calls import CACHE_KEYWORD
+from turboquant_hf.hf.running import CACHE_KEYWORD
 
 KINDS = {
     "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -96,7 +96,15 @@ SMALL = {
     **dict.fromkeys(["encoder_num_attention_heads", "decoder_num_attention_heads"], 4),
     **dict.fromkeys(["image_token_id", "image_token_index"], IMAGE_TOKEN),
     **dict.fromkeys(["src_vocab_size", "tgt_vocab_size", "decoder_vocab_size"], 128),
-    **{"image_size": 32, "patch_size": 8, "depth": 2, "d_kv": 32, "num_query_tokens": 4, "max_source_positions": 170},
+    **{
+        "image_size": 32,
+        "patch_size": 8,
+        "depth": 2,
+        "d_kv": 32,
+        "dim_head": 32,
+        "num_query_tokens": 4,
+        "max_source_positions": 170,
+    },
     **{"max_text_positions": 1024, "max_decoder_position_embeddings": 1024},
 }
 # What some families need besides.
@@ -128,6 +136,7 @@ PARTS = {
 }
 VARIANTS = ({}, {"num_key_value_heads": 4}, {"attention_types": [[["global", "local"], 2]], "num_hidden_layers": 6})
 WORST_FIRST = ("WRONG", "refused", "dequantized", "packed, in steps", "fused", "exact")
+NO_CACHE = "it does not use a Cache"
 MOST_PARAMETERS = 250_000_000
 
 
@@ -256,7 +265,7 @@ def references(kind, model):
                 logits, returned = drive(model, source, given)
                 cache = returned if isinstance(returned, Cache) else given
                 length = max((layer_length(layer) for layer in decoder_half(cache).layers), default=0) if cache else 0
-                if logits.isfinite().all():
+                if logits.isfinite().all() and logits.any():
                     yield Reference(drive, source, logits, length)
                     break
 
@@ -279,18 +288,20 @@ def judge(kind, model, reference):
     drive, source, exact, length = reference
     try:
         logits, returned = drive(model, source, cache := TurboQuantCache(model.config, FINE))
-    except ValueError as refusal:
-        is_ours = "turboquant_hf" in traceback.extract_tb(refusal.__traceback__)[-1].filename
-        return ("refused", str(refusal)) if is_ours else ("WRONG", repr(refusal))
-    except Exception as crash:
-        return "WRONG", repr(crash)
+    except Exception as fault:
+        if isinstance(fault, ValueError) and "turboquant_hf" in traceback.extract_tb(fault.__traceback__)[-1].filename:
+            return "refused", str(fault)
+        with suppress(type(fault)):
+            drive(model, source, plain_cache(kind, model))
+            return "WRONG", repr(fault)
+        return "refused", "the model takes no DynamicCache either"
     if not (difference := error(logits, exact)) < 0.03:
         # Some tiny models magnify any error, so a large one is judged against noise of 8-bit size.
         noisy, clean = (drive(model, source, plain_cache(kind, model, each))[0] for each in (NoisyCache, DynamicCache))
         if not difference < error(noisy, clean):
             return "WRONG", f"logits differ by {difference:.2f} in {drive.__name__}"
     if not length:
-        return "exact", "it does not use a Cache"
+        return "exact", NO_CACHE
     if returned is not None and decoder_half(returned).layers is not cache.layers:
         return "WRONG", f"it ran on a {type(returned).__name__} in {drive.__name__}"
     if (held := max(map(layer_length, cache.layers))) != length:

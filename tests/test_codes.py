@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from turboquant_hf import Recipe, build_lloyd_max_codebook, generate_rotation_matrix
-from turboquant_hf.codebooks import curve_levels, sphere_levels
-from turboquant_hf.kernels.reference import pack_codes, unpack_codes
-from turboquant_hf.layout import spread_bits
-from turboquant_hf.rotations import HadamardRotation
+from turboquant_hf.format.codebooks import curve_levels, sphere_levels
+from turboquant_hf.format.codes import pack_codes, unpack_codes
+from turboquant_hf.format.layout import spread_bits
+from turboquant_hf.format.rotations import HadamardRotation
 
 
 @pytest.mark.parametrize("bits", range(1, 9))

@@ -17,6 +17,7 @@ from turboquant_hf import TurboQuantCache
 
 released = cache(Released)
 GONE = object()
+SIDES = ("keys", "values")
 
 
 def field(*place, to):
@@ -67,7 +68,7 @@ def load(path, config, folder, *damages):
 
 
 FAULTS = [
-    ("segments", [metadata(version="2")], "version 2 is newer"),
+    ("segments", [metadata(version="3")], "version 3 is newer"),
     ("segments", [metadata(version="0")], "'0' is no format version"),
     ("segments", [metadata(format="pt")], "not a saved TurboQuantCache"),
     ("segments", [metadata(cache="{")], "header is damaged"),
@@ -101,15 +102,15 @@ FAULTS = [
     ("segments", [tensor("keys.words", lambda x: x[1:])], "keys.words has shape"),
     ("segments", [tensor("keys.words", lambda x: x.int())], "keys.words has dtype int32"),
     ("segments", [tensor("keys.exact", lambda x: x.int())], "keys.exact has dtype int32"),
-    ("short", [tensor("keys.exact", lambda x: x[..., :20])], "no head width of 20"),
+    ("short", [tensor("keys.exact", lambda x: x[..., :20]), layer("queries", to=[])], "no head width of 20"),
     ("short", [tensor("keys.exact", lambda x: x[..., :0])], "keys of no width"),
     ("segments", [tensor("values.exact", lambda x: x.double())], "disagree in dtype"),
     ("padded", [tensor("keys.bases", lambda x: x[:, :1])], "keys.bases has shape"),
     ("segments", [tensor("keys.choices", lambda x: x + 1)], "a basis that it lacks"),
     ("segments", [tensor("keys.choices", lambda x: x - 1)], "a basis that it lacks"),
-    ("segments", [tensor("keys.pins", lambda x: x + 9999)], "impossible positions"),
-    ("segments", [tensor("keys.pins", lambda x: -2 - x)], "impossible positions"),
-    ("segments", [tensor("keys.pins", torch.zeros_like)], "impossible positions"),
+    ("segments", [tensor(f"{side}.pins", lambda x: x + 9999) for side in SIDES], "impossible positions"),
+    ("segments", [tensor(f"{side}.pins", lambda x: -2 - x) for side in SIDES], "impossible positions"),
+    ("segments", [tensor(f"{side}.pins", torch.zeros_like) for side in SIDES], "impossible positions"),
     ("segments", [tensor("values.pins", lambda x: x.flip(-1))], "disagree"),
     ("segments", [tensor("pin_scores", lambda x: x[..., 1:])], "pin_scores has shape"),
     ("segments", [tensor("fitted_on", lambda x: -x)], "fitted_on has impossible counts"),
@@ -144,10 +145,22 @@ def saved_today(tmp_path_factory):
         ("linear-layer", tensor("conv.0", GONE), "conv.0 is missing"),
         ("hybrid-layer", tensor("recurrent.0", lambda x: x[..., 1:]), "recurrent.0 has shape"),
         ("hybrid-layer", tensor("recurrent.0", lambda x: x.half()), "recurrent.0 has dtype"),
-        ("short", tensor("values.exact", lambda x: x[..., 1:]), "values.exact has shape"),
+        ("short", tensor("rows.0.values", lambda x: x[..., 1:]), "rows.0.values has shape"),
+        ("segments", layer("length", to=lambda old: old + 1), "rows.0.keys has shape"),
+        ("segments", layer("sides", to=None), "lacks keys or values"),
+        ("segments", layer("sides", 0, "layout", "bits", to=[5, 3]), "its recipe cannot give"),
+        ("segments", layer("runs", 0, "segment", to=99), "a segment that it lacks"),
+        ("segments", layer("runs", 0, "pages", to=lambda old: old + 1), "keys.codes has shape"),
+        ("segments", layer("rows", 0, "runs", 0, to=99), "a run that its layer lacks"),
+        ("segments", layer("rows", 0, "runs", to=lambda old: old[1:]), "impossible pages"),
+        ("segments", layer("rows", 0, "first", to=1), "impossible pages"),
+        ("segments", layer("segments", 0, "is_blank", to=True), "keys.mean is missing"),
+        ("segments", tensor("segments.0.keys.basis", lambda x: x[:, 1:]), "keys.basis has shape"),
+        ("segments", tensor("rows.0.pins", lambda x: x + 9999), "impossible positions"),
+        ("segments", tensor("rows.0.marks", lambda x: x[1:]), "marks has shape"),
     ],
 )
-def test_sizes_that_no_config_gives_are_checked_against_the_header(case, damage, cause, saved_today, tmp_path):
+def test_the_cause_is_named_in_a_file_of_today(case, damage, cause, saved_today, tmp_path):
     with pytest.raises(ValueError, match=cause):
         load(saved_today(case), released(case).config, tmp_path, damage)
 

@@ -26,7 +26,8 @@ from transformers import AutoModelForCausalLM
 
 import turboquant_hf
 from turboquant_hf import TurboQuantCache
-from turboquant_hf.kernels.dispatch import backend_for
+from turboquant_hf.kernels import backend
+from turboquant_hf.kernels.backend import backend_for
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="forks, or drops Linux's capabilities")
 IMPORTS = """
@@ -110,8 +111,8 @@ if __name__ == "__main__":
 TEAM = """
 import numpy, psutil, pytest, torch
 from numba import njit
-from turboquant_hf.kernels.cpu_attend import take
-from turboquant_hf.kernels.cpu_threads import in_parallel, launch
+from turboquant_hf.kernels.cpu.loops import take
+from turboquant_hf.kernels.cpu.threads import in_parallel, launch
 
 @njit
 def arrive(arrivals, size):
@@ -152,16 +153,20 @@ assert 0 < difference < 0.03 and "fused (numba)" in str(cache.report())
 # A change to the machine goes between these two.
 NULL_CUDA = """
 import json, os, sys, warnings
-import null_cuda, torch
-from turboquant_hf.kernels.dispatch import backend_for
-driver = null_cuda.install()
+import contextlib, torch
+from turboquant_hf.eval.null_cuda import NullDriver
+from turboquant_hf.kernels.backend import backend_for
+driver = NullDriver()
+torch.cuda.is_available, torch.cuda.current_device = lambda: True, lambda: 0
+torch.cuda.device, torch.cuda.get_device_capability = contextlib.nullcontext, lambda device: (9, 0)
+torch._C._cuda_getCurrentRawStream = lambda device: 0
 """
 CHOICE = """
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always", RuntimeWarning)
     names = [backend_for(torch.device("cuda", 0)).NAME for _ in range(3)]
 warned = [str(each.message) for each in caught if each.category is RuntimeWarning]
-print(json.dumps([names, warned, null_cuda.launches(driver)]))
+print(json.dumps([names, warned, driver.launches]))
 """
 TENSOR_PARALLEL = """
 import sys, torch
@@ -239,12 +244,39 @@ def test_a_triton_that_cannot_start_warns_once_and_gives_way(tmp_path, triton_an
 )
 def test_a_passing_fault_is_raised_and_does_not_cost_the_kernels(monkeypatch, request, fault):
     pytest.importorskip("triton")
-    request.addfinalizer(backend_for.cache_clear)
-    backend_for.cache_clear()
-    monkeypatch.setattr("turboquant_hf.kernels.triton_start.start", Mock(side_effect=[fault, None]))
+    request.addfinalizer(backend._triton_starts.cache_clear)
+    backend._triton_starts.cache_clear()
+    monkeypatch.setattr("turboquant_hf.kernels.gpu.start.start", Mock(side_effect=[fault, None]))
     with pytest.raises(type(fault)):
         backend_for(torch.device("cuda", 0))
     assert backend_for(torch.device("cuda", 0)).NAME == "triton"
+
+
+@pytest.mark.parametrize(("name", "path"), [("reference", "packed, in steps (torch)"), ("Triton", "fused (triton)")])
+def test_the_environment_chooses_a_back_end(monkeypatch, name, path):
+    monkeypatch.setenv("TURBOQUANT_BACKEND", name)
+    difference, cache = against_exact(tiny_model(num_hidden_layers=1), random_tokens(1, 261), [260, 1])
+    assert 0 < difference < 0.03 and cache.layer_reports()[0].path == path
+
+
+def test_an_unknown_back_end_is_refused(monkeypatch):
+    monkeypatch.setenv("TURBOQUANT_BACKEND", "cuda")
+    with pytest.raises(ValueError, match="TURBOQUANT_BACKEND must be 'triton', 'cpu' or 'reference', not 'cuda'"):
+        against_exact(tiny_model(), random_tokens(1, 8), [8])
+
+
+def test_offloaded_slabs_move_under_a_call_that_is_still_attending():
+    vectors, cache = torch.randn(1, 2, 701, 32, device=DEVICE), TurboQuantCache(tiny_config())
+    attend(cache, vectors[:, :, :-1], vectors[:, :, :-1])
+    pair, layer = cache.update(vectors[:, :, -1:], vectors[:, :, -1:], 0), cache.layers[0]
+    before = layer.keys.clone()
+    for slab in [layer.sequences.rows[0].tail.block.slab, *layer.sequences.rows[0].history.slabs]:
+        slab.words = slab.words.clone()  # as another device would
+    layer.sequences.move(torch.device(DEVICE), is_offloading=True)
+    assert torch.equal(pair[0] + 0, before)
+    del pair
+    _litter = [torch.full((2**power,), torch.nan) for power in range(8, 18) for _ in range(20)]
+    assert torch.equal(layer.keys, before)
 
 
 @linux
@@ -297,7 +329,7 @@ def test_a_layer_works_after_offload_and_prefetch():
         layer.offload()
     expected = feed(model, tokens, TurboQuantCache(model.config), [400, 1, 200, 1])
     assert torch.equal(feed(model, tokens, cache, [400, 1, 200, 1]), expected)
-    assert all(tensor.is_cpu for layer in cache.layers for tensor in layer.store.tensors())
+    assert all(tensor.is_cpu for layer in cache.layers for tensor in layer.sequences.tensors())
 
 
 def test_device_map(tmp_path):

@@ -138,7 +138,7 @@ def test_padding_is_recognised_where_the_mask_is_hidden():
     for pad in (0, 7):
         cache = TurboQuantCache(model.config)
         logits.append(feed(model, tokens.where(mask > 0, pad), cache, [1100, 1, 1], mask))
-        assert all(layer.store.sides[0].pins.min() == 800 for layer in cache.layers)
+        assert all(layer.sequences.rows[0].tail.parts.pins.min() == 800 for layer in cache.layers)
     assert error(*logits) < 1e-4
 
 

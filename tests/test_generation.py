@@ -15,6 +15,8 @@ from helpers import (
     packed_tokens,
     paths,
     random_tokens,
+    rows,
+    segments,
     tiny_config,
     tiny_model,
 )
@@ -116,7 +118,7 @@ def test_padding_reaches_no_fit_and_no_pin(model):
     for filler in (tokens, torch.full_like(tokens, 7)):
         cache = TurboQuantCache(model.config)
         results.append(feed(model, tokens.where(mask > 0, filler), cache, [300, 300, 390, 10], mask)[:, -10:])
-        pins = cache.layers[0].store.sides[0].pins[0]
+        pins = rows(cache)[0].tail.parts.pins[0]
         assert (pins >= 450).all() and all({450, 451, 452, 453} <= set(head) for head in pins.tolist())
     assert error(*results) < 1e-4
 
@@ -125,16 +127,13 @@ def test_each_row_of_a_ragged_batch_pays_only_for_its_own_bases():
     model, tokens = tiny_model(), random_tokens(8, 2049)
     mask = (torch.arange(2049) >= 200 * torch.arange(8)[:, None]).long().to(DEVICE)
     difference, cache = against_exact(model, tokens, [256] * 8 + [1], mask=mask)
-    pages = cache.layers[0].store.sides[0].pages
-    assert difference < 0.03 and len(pages.starts) > 5 and len(pages.bases) <= 3 * 8
-    cache.batch_select_indices(torch.tensor([0]))
-    assert len(cache.layers[0].store.sides[0].pages.bases) == 2
+    assert difference < 0.03 and [len(segments(row)) for row in rows(cache)] == [2, 2, 2, 2, 2, 2, 2, 1]
 
 
 def test_fp16_weights_that_round_to_zero_are_not_taken_for_padding():
     model = tiny_model(attention="eager", dtype=torch.float16, initializer_range=0.4)
     model(random_tokens(1, 600), past_key_values=(cache := TurboQuantCache(model.config)))
-    assert all(layer.store.valid_packed.item() > 500 for layer in cache.layers)
+    assert all(layer.sequences.rows[0].tally.real > 500 for layer in cache.layers)
 
 
 @pytest.mark.parametrize("recipe", ["default", "paper-2.5", "polar"])
@@ -246,7 +245,9 @@ def test_preallocated(model, settings):
         model, random_tokens(1, 435), {"max_cache_len": 2000}, disable_compile=True, **settings
     )
     assert "dequantized" not in paths(cache)
-    assert [len(slab) for slab in cache.layers[0].store.sides[0].pages.slabs] == [16]
+    assert {slab for row in rows(cache) for slab in (row.tail.block.slab, *row.history.slabs)} == {
+        cache.layers[0].sequences.pool.reserve
+    }
 
 
 @pytest.mark.parametrize(
@@ -269,7 +270,7 @@ def test_compiled_decoding_packs_and_refits_in_one_graph(family, attention, back
         exact = model(ours.sequences[:, :-1]).logits[:, length - 1 :]
         assert error(torch.stack(ours.logits, 1), exact) < 0.03
         assert packed_tokens(cache) and "dequantized" not in paths(cache)
-        assert length == 300 or cache.layers[0].store.sides[0].pages.starts[-1] > 0
+        assert length == 300 or rows(cache)[0].tally.fitted_on > 1000
     assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
 
 

@@ -1,13 +1,11 @@
 """What can be known of the Triton kernels' cost without a GPU."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
-import torch
-from helpers import DEVICE, attend, python, tiny_config
-from torch.utils._python_dispatch import TorchDispatchMode
-
-from turboquant_hf import TurboQuantCache, attention, store
+from helpers import DEVICE, TRITON_KERNELS, python
 
 pytest.importorskip("triton")
 REPORT = """
@@ -25,15 +23,7 @@ def compiled(target, recipe, *cases):
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 def test_every_kernel_compiles_without_spills(target):
     rows = compiled(target, "default", (128, False), (128, True), (64, False), (64, True))
-    assert {row["kernel"] for row in rows} == {
-        "append",
-        "attend_splits",
-        "attend_finish",
-        "encode",
-        "score",
-        "accumulate",
-        "unpack",
-    }
+    assert {row["kernel"] for row in rows} == TRITON_KERNELS
     assert [row for row in rows if row["spill_bytes"]] == []
     loop = next(row for row in rows if row["kernel"] == "attend_splits")
     assert loop["tensor_cores"] and loop["widest_load"] == 16
@@ -48,34 +38,15 @@ def test_the_widest_head_fits_64_kb_of_shared_memory():
     assert max(row["shared_bytes"] for row in compiled("sm_89", "default", (512, False))) <= 64 * 1024
 
 
-class Operations(TorchDispatchMode):
-    """Every torch operation that would launch a kernel or read a value back."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if not func.is_view and "empty" not in func.__name__:
-            self.seen.append(func.__name__)
-        return func(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("masked", [False, True])
-def test_a_decode_step_is_three_launches_and_no_sync(monkeypatch, masked):
-    from turboquant_hf.kernels import gpu
-
-    cache, vectors = TurboQuantCache(tiny_config()), torch.randn(2, 2, 600, 32, device=DEVICE)
-    attend(cache, vectors, vectors, vectors.repeat(1, 2, 1, 1))
-    operations = Operations()
-    monkeypatch.setattr(store, "backend_for", lambda device: gpu)
-    monkeypatch.setattr(attention, "backend_of", lambda layout, device: gpu)
-    monkeypatch.setattr(gpu, "launch", lambda kernel, *args, **kwargs: operations.seen.append(kernel.fn.__name__))
-    token, query = vectors[:, :, :1].clone(), torch.randn(2, 4, 1, 32, device=DEVICE)
-    for step in range(40):
-        mask = torch.ones(2, 1, 1, 601 + step, dtype=torch.bool, device=DEVICE) if masked else None
-        operations.seen.clear()
-        with operations:
-            attend(cache, token, token, query, mask)
-        # The first step after packing also uploads the page table.
-        assert step == 0 or operations.seen == ["append", "attend_splits", "attend_finish"]
+@pytest.mark.skipif(
+    DEVICE != "cpu" or not shutil.which("gcc"), reason="needs gcc, and no real driver beside the null one"
+)
+@pytest.mark.parametrize("settings", [{}, {"max_cache_len": 2400, "is_masked": True, "is_tuned": True}], ids=str)
+def test_what_2300_steps_of_32_layers_cost_the_host(settings):
+    found = json.loads(
+        python(Path(__file__).with_name("host_costs.py"), json.dumps(settings), TURBOQUANT_BACKEND="triton")
+    )
+    assert found["segments"] >= 2 and found["kernels after the first step"] <= 1
+    assert found["plain step"] == {"launches": 3 * 32, "operations": 0, "syncs": 0}
+    assert found["packing step"]["syncs"] == 1
+    assert found["packing step"]["launches"] + found["packing step"]["operations"] <= (3 + 10) * 32

@@ -13,7 +13,7 @@ from transformers import DynamicCache, pipeline
 
 from turboquant_hf import TurboQuantCache
 from turboquant_hf.eval.feeding import score_window
-from turboquant_hf.hf.calls import forward
+from turboquant_hf.hf.running import forward
 
 CODE = inspect.getsource(argparse)[20000:]
 

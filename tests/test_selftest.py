@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import DEVICE, python
+from helpers import DEVICE, TRITON_KERNELS, python
 
 from turboquant_hf import selftest
 from turboquant_hf.cli import main
@@ -37,24 +37,32 @@ def off_by(factor, kernel):
     return lambda *args: kernel(*args) * factor
 
 
-def one_slot_late(keys, values, new_keys, new_values, position):
-    reference.append(keys, values, new_keys, new_values, position + 1)
+def swaps_the_sides(tables, keys, values, starts):
+    reference.append(tables, values, keys, starts)
 
 
-def forgets_the_means(layout, vectors, means, *rest):
-    reference.encode(layout, vectors, torch.zeros_like(means), *rest)
+def forgets_the_means(layout, vectors, means, encoder):
+    return reference.encode(layout, vectors, torch.zeros_like(means), encoder)
+
+
+def dequantizes_too_much(*args):
+    reference.dequantize(*args)
+    args[-1].mul_(1.05)
 
 
 @pytest.mark.parametrize(
     ("name", "wrong", "row"),
     [
-        ("append", one_slot_late, "append"),
+        ("append", swaps_the_sides, "append"),
         ("encode", forgets_the_means, "encode"),
         ("attend", off_by(1.02, reference.attend), "attend"),
         ("attend", off_by(torch.nan, reference.attend), "attend"),
-        ("score", off_by(1.02, reference.score), "score, accumulate"),
-        ("accumulate", off_by(1.02, reference.accumulate), "score, accumulate"),
-        ("unpack", off_by(1.05, reference.unpack), "unpack"),
+        ("logits", off_by(1.02, reference.logits), "logits"),
+        ("weighted_sum", off_by(1.02, reference.weighted_sum), "weighted sum"),
+        ("dequantize", dequantizes_too_much, "dequantize"),
+        ("score", off_by(1.02, reference.score), "plain vectors"),
+        ("accumulate", off_by(1.02, reference.accumulate), "plain vectors"),
+        ("unpack", off_by(1.02, reference.unpack), "plain vectors"),
     ],
 )
 def test_a_wrong_kernel_fails_its_own_rows(one_preset, name, wrong, row):
@@ -80,18 +88,18 @@ def test_every_triton_kernel_is_launched_and_passes(monkeypatch):
     pytest.importorskip("triton")
     from turboquant_hf.kernels import gpu
 
-    launch, launched = gpu.launch, set()
+    launch, launched = gpu.Launcher.__call__, set()
 
-    def record(kernel, *args, **options):
-        launched.add(kernel.fn.__name__)
-        launch(kernel, *args, **options)
+    def record(launcher, *args):
+        launched.add(launcher.kernel.fn.__name__)
+        launch(launcher, *args)
 
-    monkeypatch.setattr(gpu, "launch", record)
+    monkeypatch.setattr(gpu.Launcher, "__call__", record)
     # The interpreter is slow.
     monkeypatch.setattr(selftest, "CASES", [("default", 32, torch.bfloat16)])
-    monkeypatch.setattr(selftest, "_TOKENS", 256)
+    monkeypatch.setattr(selftest, "_TOKENS", 260)
     assert [row for row in selftest.check_kernels(torch.device(DEVICE), gpu) if not row["passed"]] == []
-    assert launched == {"append", "encode", "attend_splits", "attend_finish", "score", "accumulate", "unpack"}
+    assert launched == TRITON_KERNELS
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="torch allows one kind of accelerator in a process")

@@ -2,24 +2,19 @@
 
 import copy
 import gc
+import pickle
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import DEVICE, FINE, attend, error, one_layer, packed_tokens, randn
+from helpers import DEVICE, FINE, attend, error, fill, one_layer, packed_tokens, randn, rows, segments
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from turboquant_hf import TurboQuantCache
-
-
-def fill(cache, vectors, group=1):
-    """A call whose attention is left out, but whose queries are shown."""
-    _stand_ins = cache.update(vectors, vectors, 0)
-    cache.layers[0].settle(vectors[:, :, None].repeat(1, 1, group, 1, 1))
 
 
 @pytest.mark.parametrize("chunk", [32768, 512])
@@ -51,9 +46,9 @@ def test_nbytes_misses_no_tensor():
 def test_never_much_more_than_the_exact_cache_and_soon_less(width, group):
     cache, vectors = TurboQuantCache(one_layer(width, 4, group)), randn(1, 4, 4, width, dtype=torch.bfloat16)
     for length in range(4, 1300, 4):
-        fill(cache, vectors, group)
+        attend(cache, vectors, vectors, vectors.repeat(1, group, 1, 1))
         dense, fixed = 4 * length * 4 * width, 4 * 16 * 4 * width
-        assert cache.nbytes < (dense if length >= 1024 else 1.25 * dense + fixed)
+        assert cache.nbytes < (dense if length > 1024 else 1.25 * dense + fixed)
         assert not packed_tokens(cache) or cache.layer_reports()[0].exact <= 200
 
 
@@ -69,12 +64,13 @@ def test_bytes_grow_no_faster_than_linearly():
 def test_decoding_never_moves_or_rewrites_packed_pages():
     cache, vectors = TurboQuantCache(one_layer(32)), randn(1, 2, 1400, 32)
     attend(cache, vectors[:, :, :400], vectors[:, :, :400])
-    slabs = [side.pages.slabs[0] for side in cache.layers[0].store.sides]
-    copies = copy.deepcopy(slabs)
+    run = rows(cache)[0].history.runs[0]
+    before = [(codes.address, codes.tensor.clone()) for codes in run.codes]
     for token in vectors.split(1, 2):
         attend(cache, token, token)
-    for side, slab, before in zip(cache.layers[0].store.sides, slabs, copies, strict=True):
-        assert side.pages.slabs[0] is slab and torch.equal(slab, before) and len(side.pages.starts) == 2
+    assert rows(cache)[0].history.runs[0] is run and len(segments(rows(cache)[0])) == 2
+    for codes, (address, words) in zip(run.codes, before, strict=True):
+        assert codes.address == address and torch.equal(codes.tensor, words)
 
 
 @pytest.mark.parametrize(
@@ -205,12 +201,13 @@ class CacheAgainstTensors(RuleBasedStateMachine):
         self.cache.batch_repeat_interleave(2)
         self.pair = self.pair.repeat_interleave(2, 1)
 
-    @rule()
-    def copy_and_spoil_the_original(self):
-        original, self.cache = self.cache, copy.deepcopy(self.cache)
-        for tensor in original.layers[0].store.tensors():
-            if tensor.shape[:2] != (1, 1):  # the rotation that all caches share
-                tensor.zero_()
+    @rule(way=st.sampled_from([copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache))]))
+    def copy_and_spoil_the_original(self, way):
+        original, self.cache = self.cache, way(self.cache)
+        original.crop(-200)
+        if length := original.get_seq_length():
+            noise = randn(self.pair.shape[1], 2, min(300, 8192 - length), 16)
+            original.update(noise, noise, 0)
 
     @rule()
     def save_and_load(self):
@@ -224,7 +221,7 @@ class CacheAgainstTensors(RuleBasedStateMachine):
         assert self.cache.get_seq_length() == self.pair.shape[3]
         if self.pair.shape[3]:
             assert (torch.stack([layer.keys, layer.values]) - self.pair).norm(dim=-1).max() < 0.6
-            assert packed_tokens(self.cache) or self.pair.shape[3] < 256
+            assert packed_tokens(self.cache) or self.pair.shape[3] < 256 + 16
 
 
 TestAnySequenceOfOperations = CacheAgainstTensors.TestCase

@@ -10,7 +10,7 @@ from peft import PrefixTuningConfig, get_peft_model
 from transformers import DynamicCache
 
 from turboquant_hf import TurboQuantCache
-from turboquant_hf.hf.calls import CACHE_KEYWORD
+from turboquant_hf.hf.running import CACHE_KEYWORD
 
 
 @pytest.fixture(scope="module")
@@ -152,3 +152,14 @@ def test_prefix_tuning():
         cache.update(keys, values, index)
     packed = logits(model.get_base_model(), torch.nn.functional.pad(tokens, (8, 0)), **{CACHE_KEYWORD: cache})
     assert 0 < error(packed, expected) < 0.03 and packed_tokens(cache)
+
+
+def test_what_had_left_a_sliding_window_is_not_made_up_after_an_assignment(tmp_path):
+    model = tiny_model("mistral", sliding_window=300)
+    cache = both(model, 1000)[0]
+    for layer in cache.layers:
+        layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
+    cache.save(tmp_path / "cache")
+    for each in (cache, TurboQuantCache.load(tmp_path / "cache", model.config)):
+        with pytest.raises(ValueError, match="dropped those before 701"):
+            each.crop(-20)

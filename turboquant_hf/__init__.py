@@ -3,9 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from turboquant_hf.codebooks import build_lloyd_max_codebook
+from turboquant_hf.format.codebooks import build_lloyd_max_codebook
+from turboquant_hf.format.rotations import generate_rotation_matrix
 from turboquant_hf.recipe import Recipe, RecipeError
-from turboquant_hf.rotations import generate_rotation_matrix
 from turboquant_hf.selftest import run_self_test
 from turboquant_hf.vectors import PackedVectors, TurboQuant, TurboQuantConfig, TurboQuantKVCache
 

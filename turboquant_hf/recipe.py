@@ -12,8 +12,9 @@ from typing import Any, Literal
 from huggingface_hub.dataclasses import type_validator
 
 from turboquant_hf.checkpoints import commit_of
-from turboquant_hf.codebooks import MAX_BITS
-from turboquant_hf.layout import Layout, Method, spread_bits
+from turboquant_hf.format.codebooks import MAX_BITS
+from turboquant_hf.format.layout import Layout
+from turboquant_hf.format.methods import METHODS
 from turboquant_hf.yaml_files import read_yaml
 
 CONFIGS = Path(__file__).parent / "configs"
@@ -92,9 +93,11 @@ class Recipe:
                 valid = False
             if not valid:
                 raise RecipeError(f"{setting.name} must be {_ALLOWED[setting.name]}, not {reprlib.repr(value)}")
-        uneven = max(len(_shares(self.key_bits)), len(_shares(self.value_bits))) > 1
-        if self.method == "polar" and (uneven or self.key_signs == "qjl"):
-            raise RecipeError("method 'polar' takes one width a side, and key_signs 'error' or 'none'")
+        try:
+            for bits in (self.key_bits, self.value_bits):
+                METHODS[self.method].check(_shares(bits), self.key_signs)
+        except ValueError as error:
+            raise RecipeError(str(error)) from None
         for index, overrides in self.layers.items():
             with _blame(f"layers: {index}"):
                 _check_keys(overrides, _PER_LAYER)
@@ -125,20 +128,13 @@ class Recipe:
             raise RecipeError(f"{self.name}: layers: the model has layers 0 to {count - 1}, and no layer {missing[0]}")
 
     def key_layout(self, width: int, extra_bits: int = 0) -> Layout | None:
-        """None for keys that stay exact. An index and its error sign are one code, of at most 8 bits."""
-        if self.key_bits == "exact":
-            return None
-        if self.method == "polar":
-            return Layout(width, spread_bits(_shares(self.key_bits), width), "polar", self.key_signs == "error")
-        extra_bits = (self.key_signs == "error") + extra_bits * (self.method == "fitted")
-        shares = [min(bits + extra_bits, MAX_BITS) for bits in _shares(self.key_bits)]
-        return Layout(width, spread_bits(shares, width), self.method, self.key_signs == "qjl")
+        """None for keys that stay exact."""
+        shares = _shares(self.key_bits)
+        return METHODS[self.method].key_layout(width, shares, self.key_signs, extra_bits) if shares else None
 
     def value_layout(self, width: int) -> Layout | None:
-        method: Method = "centred" if self.method == "fitted" else self.method
-        return (
-            None if self.value_bits == "exact" else Layout(width, spread_bits(_shares(self.value_bits), width), method)
-        )
+        shares = _shares(self.value_bits)
+        return METHODS[self.method].value_layout(width, shares) if shares else None
 
 
 @cache

@@ -1,18 +1,20 @@
 """Checks of an installation: a device's kernels against the reference, and the method against theory."""
 
+import copy
 from collections.abc import Iterator
-from dataclasses import replace
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from turboquant_hf import fitting, paging
-from turboquant_hf.kernels import composed, reference
-from turboquant_hf.kernels.dispatch import backend_for
-from turboquant_hf.pages import Span, Tokens
+from turboquant_hf.format.bases import Basis, encoder_for
+from turboquant_hf.format.layout import KEYS, PAGE, VALUES
+from turboquant_hf.kernels import reference
+from turboquant_hf.kernels.backend import Backend, backend_for
+from turboquant_hf.kernels.tables import Queries
 from turboquant_hf.recipe import Recipe
-from turboquant_hf.store import Store
+from turboquant_hf.storage import attention
+from turboquant_hf.storage.sequences import Sequences, Settings
+from turboquant_hf.storage.upkeep import filled
 from turboquant_hf.vectors import TurboQuant, TurboQuantConfig
 
 # Of relative RMS error against float64. The GPU's fp16 operands give about a quarter of it.
@@ -27,7 +29,8 @@ CASES = (
     ("paper", 128, torch.float32),
     ("paper-2.5", 64, torch.float32),
 )
-_TOKENS = 700
+_TOKENS = 650
+_CPU = torch.device("cpu")
 
 
 def _precise(tensor: Tensor) -> Tensor:
@@ -35,42 +38,43 @@ def _precise(tensor: Tensor) -> Tensor:
     return tensor.cpu().double()
 
 
-def _on_cpu(side: Tokens) -> Tokens:
-    """A copy with the same packed bytes, and its exact tokens in float64."""
-    copy = paging.map_tensors(side, lambda tensor, axis: tensor.cpu().clone())
-    return replace(copy, exact=copy.exact.double())
-
-
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     return float((_precise(actual) - _precise(expected)).norm() / _precise(expected).norm())
 
 
-def _encoding_error(backend: ModuleType, side: Tokens, vectors: Tensor) -> float:
+def _encoding_error(backend: Backend, layer: Sequences, vectors: Tensor) -> float:
     """Codes on a cell's edge may round either way, so encoders are compared by their distortion."""
+    layout = layer.geometry.layouts[KEYS]
+    # Anything that can be inverted will do for a basis.
+    matrix = torch.randn(layout.columns, layout.padded, generator=torch.Generator().manual_seed(0)) / layout.padded
+    matrix = (matrix + torch.eye(*matrix.shape)).bfloat16()[None, None]
+    means = torch.full((*vectors.shape[:2], 1, layout.padded), 2, dtype=torch.bfloat16)
 
-    def distortion(kernels: ModuleType, side: Tokens, vectors: Tensor) -> float:
-        assert side.pages
-        pages = replace(side.pages, slabs=(torch.zeros_like(side.pages.slabs[0]),))
-        means, encoder = pages.page_means(pages.splits(pages.count)[0]), fitting.encoder_for(pages, 0)
-        kernels.encode(pages.layout, vectors[:, :, : pages.end], means, encoder, pages.slabs[0], 0)
-        decoded = composed.dequantize(reference, _on_cpu(replace(side, pages=pages)), Span(0, vectors.shape[2]))
-        return relative_error(decoded, vectors)
+    def distortion(kernels: Backend, device: torch.device) -> float:
+        encoder = encoder_for(layout, Basis(matrix.to(device), torch.ones(1, 1, layout.padded, device=device)))
+        words = kernels.encode(layout, vectors[:, :, :PAGE].to(device), means.to(device), encoder)
+        levels = reference.unpack(layout, words.flatten(0, 2).cpu())[:, : layout.padded]
+        decoded = levels @ matrix[0, 0, : layout.padded, : layout.width].float() + 2
+        return relative_error(decoded, vectors[:, :, :PAGE].flatten(0, 2))
 
-    return abs(distortion(backend, side, vectors) / distortion(reference, _on_cpu(side), vectors.cpu()) - 1)
+    return abs(distortion(backend, layer.device) / distortion(reference, _CPU) - 1)
 
 
-def _appending_error(backend: ModuleType, store: Store, keys: Tensor, values: Tensor) -> float:
-    """Over the whole of two empty windows, so that a stray write shows too."""
-    windows = []
-    for kernels in (backend, reference):
-        sides = [replace(side, exact=torch.zeros_like(side.exact)) for side in store.sides]
-        kernels.append(*sides, keys, values, store.length)
-        windows.append(torch.cat([side.exact for side in sides]))
-    return relative_error(*windows)
+def _vectors_error(backend: Backend, layer: Sequences) -> float:
+    layout, codes = layer.geometry.layouts[KEYS], layer.rows[0].history.runs[0].codes[KEYS]
+    assert codes
+    slab, generator = codes.tensor[:1].flatten(0, 1), torch.Generator().manual_seed(0)
+    levels = reference.unpack(layout, slab.cpu())[:-5]
+    coded, weights = (torch.randn(3, size, generator=generator) for size in levels.shape[::-1])
+    return max(
+        relative_error(backend.unpack(layout, slab)[:-5], levels),
+        relative_error(backend.score(layout, [slab], len(levels), coded.to(slab.device)), coded @ levels.T),
+        relative_error(backend.accumulate(layout, [slab], weights.to(slab.device)), weights @ levels),
+    )
 
 
 def _errors(
-    backend: ModuleType, device: torch.device, preset: str, width: int, dtype: torch.dtype
+    backend: Backend, device: torch.device, preset: str, width: int, dtype: torch.dtype
 ) -> Iterator[tuple[str, float, float]]:
     """Each kernel's name, its error and the most that it may be."""
     generator = torch.Generator().manual_seed(0)
@@ -79,24 +83,30 @@ def _errors(
         for heads, count, mean in ((2, _TOKENS, 2), (2, _TOKENS, 0), (6, 2, 0))
     )
     mask = (torch.rand(2, 1, 2, _TOKENS, generator=generator) > 0.2).to(device)
-    store = Store(Recipe.load(preset))
-    store.append(keys, values)
-    store.settle()
-    span, scale = Span(0, _TOKENS), width**-0.5
-    (side, other), (exact_side, exact_other) = store.sides, map(_on_cpu, store.sides)
-    expected = reference.attend(exact_side, exact_other, span, _precise(query), mask.cpu(), scale)
-    decoded = composed.dequantize(reference, exact_side, span)
-    call = (side, other, span, query, mask, scale)
-    rounded = TOLERANCE + torch.finfo(dtype).eps / 2  # for results that come in `dtype`
+    layer = filled(Settings(Recipe.load(preset)), keys, values)
+    twin = copy.deepcopy(layer)
+    twin.move(_CPU)
+    tables, rounded = layer.tables, TOLERANCE + torch.finfo(dtype).eps / 2  # for results that come in `dtype`
+    call = Queries(query, 2, 0, _TOKENS, width**-0.5, mask)
+    precise, weights = call._replace(vectors=_precise(query), mask=mask.cpu()), mask.expand(-1, 6, -1, -1).to(dtype)
 
-    yield "append", _appending_error(backend, store, keys[:, :, :3], values[:, :, :3]), 0
-    yield "encode", _encoding_error(backend, side, keys), TOLERANCE
-    yield "attend", relative_error(backend.attend(*call), expected), rounded
-    yield "score, accumulate", relative_error(composed.attend(backend, *call), expected), rounded
-    yield "unpack", relative_error(composed.dequantize(backend, side, span), decoded), rounded
+    def tokens(kernels: Backend, own: Sequences) -> Tensor:
+        sides = (attention.dequantize(kernels, own.tables, side, 0, _TOKENS + 3, False) for side in (KEYS, VALUES))
+        return torch.cat(list(sides))
+
+    yield "encode", _encoding_error(backend, layer, keys), TOLERANCE
+    yield "attend", relative_error(backend.attend(tables, call), reference.attend(twin.tables, precise)), rounded
+    yield "logits", relative_error(backend.logits(tables, call), reference.logits(twin.tables, precise)), rounded
+    sums = reference.weighted_sum(twin.tables, precise._replace(vectors=_precise(weights)))
+    yield "weighted sum", relative_error(backend.weighted_sum(tables, call._replace(vectors=weights)), sums), rounded
+    yield "dequantize", relative_error(tokens(backend, layer), tokens(reference, twin)), rounded
+    yield "plain vectors", _vectors_error(backend, layer), TOLERANCE
+    backend.append(tables, keys[:, :, :3], values[:, :, :3], None)
+    appended = tokens(reference, layer)[:, :, _TOKENS - 1 :]
+    yield "append", relative_error(appended, torch.cat([keys, values])[:, :, [-1, 0, 1, 2]]), 0
 
 
-def check_kernels(device: torch.device, backend: ModuleType | None = None) -> list[dict[str, object]]:
+def check_kernels(device: torch.device, backend: Backend | None = None) -> list[dict[str, object]]:
     """A row for each case and kernel, with its error against the reference and whether that passes."""
     backend = backend or backend_for(device)
     return [

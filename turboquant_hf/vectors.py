@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from turboquant_hf.codebooks import MAX_BITS
-from turboquant_hf.kernels.dispatch import backend_of
-from turboquant_hf.layout import PAGE, Layout, spread_bits
-from turboquant_hf.pages import Encoder, Pages, pages_for
-from turboquant_hf.rotations import DenseRotation, HadamardRotation, Projection, generate_projection
+from turboquant_hf.format.bases import Encoder
+from turboquant_hf.format.codebooks import MAX_BITS
+from turboquant_hf.format.layout import PAGE, Layout, pages_for, spread_bits
+from turboquant_hf.format.methods import METHODS
+from turboquant_hf.format.rotations import DenseRotation, HadamardRotation, Projection, generate_projection
+from turboquant_hf.kernels.backend import Backend, backend_for
+from turboquant_hf.kernels.tables import Side
 
 Vectors = Tensor | np.ndarray
 # Elements transformed at once: a block that stays in cache.
@@ -54,7 +56,7 @@ class TurboQuantConfig:
     @cached_property
     def layout(self) -> Layout:
         width, method = int(self.dimension), "polar" if self.codec == "polar" else "published"
-        return Layout(width, spread_bits([int(self.bits)], width), method, bool(self.qjl_enabled))  # type: ignore[arg-type]
+        return Layout(width, spread_bits([int(self.bits)], width), METHODS[method], bool(self.qjl_enabled))
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,12 +78,11 @@ class PackedVectors:
 
     def slabs(self) -> list[Tensor]:
         last = torch.nn.functional.pad(self.rest, (0, -self.rest.shape[1] % PAGE))
-        return [words[:, None, None] for words in (self.pages.contiguous(), last[None]) if words.numel()]
+        return [words for words in (self.pages.contiguous(), last[None]) if words.numel()]
 
 
-def _as_pages(layout: Layout, slabs: list[Tensor], count: int) -> Pages:
-    unused = slabs[0].new_empty(1, 1, 1, 0)  # the rotation is applied outside the kernels
-    return Pages(layout, tuple(slabs), 0, count, (0,), unused, unused[0, 0], unused, unused)
+def _backend(layout: Layout, device: torch.device) -> Backend:
+    return backend_for(device, [Side(1, layout.width, torch.float32, layout)])
 
 
 def _like(result: Tensor, numpy: bool) -> Any:
@@ -124,22 +125,20 @@ class TurboQuant:
         """Pack one vector [dimension], or a batch [..., dimension]."""
         rows, shape = self._rows(x, "vectors")
         layout, step = self.layout, max(_BLOCK // self.layout.padded // PAGE, 1)
-        words = rows.new_zeros(pages_for(len(rows)), 1, 1, layout.rows, PAGE, dtype=torch.int16)
+        words = rows.new_empty(pages_for(len(rows)), layout.rows, PAGE, dtype=torch.int16)
         ones = rows.new_ones(1, 1, layout.padded, dtype=torch.float32)
         encoder = Encoder(ones, ones, None if self.projection is None else self.projection.to(rows.device))
         for page in range(0, len(words), step):
             block = words[page : page + step]
             with torch.autocast(rows.device.type, enabled=False):
                 rotated, factors = self._rotate(rows[page * PAGE : (page + step) * PAGE], "vectors")
-                backend_of(layout, rows.device).quantize(layout, rotated[None, None], encoder, block, 0)
+                block.copy_(_backend(layout, rows.device).quantize(layout, rotated[None, None], encoder)[:, 0, 0])
             # A power of two scales bf16 exactly. Polar's radius has its exponent in its last word.
-            scales = block[:, 0, 0, -1 if layout.method == "polar" else layout.groups[0].scale_row :].view(
-                torch.bfloat16
-            )
+            scales = block[:, layout.groups[0].scale_row + layout.method.scale_words - 1 :].view(torch.bfloat16)
             scales *= torch.nn.functional.pad(factors[:, 0], (0, -len(factors) % PAGE)).view(-1, 1, PAGE)
         whole, rest = divmod(len(rows), PAGE)
-        pages = words[:whole, 0, 0] if whole > 64 else words[:whole, 0, 0].clone()
-        last = words[whole, 0, 0, :, :rest].clone() if rest else words.new_empty(layout.rows, 0)
+        pages = words[:whole] if whole > 64 else words[:whole].clone()
+        last = words[whole, :, :rest].clone() if rest else words.new_empty(layout.rows, 0)
         return PackedVectors(self.config, shape, pages, last, not isinstance(x, Tensor))
 
     def _check(self, packed: PackedVectors) -> None:
@@ -159,11 +158,11 @@ class TurboQuant:
     def decompress(self, packed: PackedVectors) -> Any:
         """The reconstruction of least squared error, in the input's shape."""
         self._check(packed)
-        backend, step = (backend_of(self.layout, packed.rest.device), max(_BLOCK // self.layout.padded // PAGE, 1))
+        backend, step = (_backend(self.layout, packed.rest.device), max(_BLOCK // self.layout.padded // PAGE, 1))
         out = packed.rest.new_empty(pages_for(len(packed)) * PAGE, self.layout.width, dtype=torch.float32)
         done = 0
         for words in (block for slab in packed.slabs() for block in slab.split(step)):
-            out[done : done + len(words) * PAGE] = self._unrotate(backend.unpack(self.layout, words)[0, 0])
+            out[done : done + len(words) * PAGE] = self._unrotate(backend.unpack(self.layout, words))
             done += len(words) * PAGE
         return _like(out[: len(packed)].reshape(*packed.shape, self.layout.width), packed.from_numpy)
 
@@ -176,9 +175,7 @@ class TurboQuant:
             coded = coded * factors
             if self.layout.sketch:
                 coded = torch.cat([coded, coded if self.projection is None else coded @ self.projection.to(coded)], -1)
-            scores = backend_of(self.layout, coded.device).score(
-                _as_pages(self.layout, slabs, count), coded[None, None, None]
-            )
+            scores = _backend(self.layout, coded.device).score(self.layout, slabs, count, coded)
         return scores.reshape(*shape, count)
 
     def inner_product(self, query: Vectors, packed: PackedVectors) -> Any:
@@ -205,10 +202,10 @@ class _Growing:
         used = self.count % PAGE
         if used:
             filling, words = words[:, : PAGE - used], words[:, PAGE - used :]
-            self.slabs[-1][-1, 0, 0, :, used : used + filling.shape[1]] = filling
+            self.slabs[-1][-1, :, used : used + filling.shape[1]] = filling
         if words.numel():
             words = torch.nn.functional.pad(words, (0, -words.shape[1] % PAGE)).unflatten(1, (-1, PAGE))
-            self.slabs.append(words.transpose(0, 1).clone(memory_format=torch.contiguous_format)[:, None, None])
+            self.slabs.append(words.transpose(0, 1).clone(memory_format=torch.contiguous_format))
         self.count += len(packed)
 
 
@@ -251,7 +248,7 @@ class TurboQuantKVCache:
         scores, layout = self._key_codec._scores(query, self._keys.slabs, len(self)), self._value_codec.layout
         if not scores.numel():
             return _like(scores.new_empty(*scores.shape[:-1], layout.width), not isinstance(query, Tensor))
-        weights = (scores / math.sqrt(layout.width)).softmax(-1).reshape(1, 1, -1, len(self))
-        sums = backend_of(layout, scores.device).accumulate(_as_pages(layout, self._values.slabs, len(self)), weights)
-        out = self._value_codec._unrotate(sums[0, 0]).reshape(*scores.shape[:-1], layout.width)
+        weights = (scores / math.sqrt(layout.width)).softmax(-1).reshape(-1, len(self))
+        sums = _backend(layout, scores.device).accumulate(layout, self._values.slabs, weights)
+        out = self._value_codec._unrotate(sums).reshape(*scores.shape[:-1], layout.width)
         return _like(out, not isinstance(query, Tensor))

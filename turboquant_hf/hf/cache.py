@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedConfig, StaticCache, cache_utils
 
-from turboquant_hf.hf import callers, report, saving
+from turboquant_hf.hf import callers, compiled, replay, report, saving
 from turboquant_hf.hf.layer import PackedHybridLayer, PackedLayer
 from turboquant_hf.hf.model import ModelFacts, may_cross_attend
 from turboquant_hf.recipe import Recipe, recipe_for_model
@@ -72,6 +72,17 @@ class TurboQuantCache(Cache):
             kinds = ", ".join(sorted({type(layer).__name__ for layer in layers})) or "none"
             raise ValueError(f"a {config.model_type} model has no attention layer to pack (its cache layers: {kinds})")
         Cache.__init__(self, layers, offloading=offloading, offload_only_non_sliding=False)
+        self._handle = compiled.register(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _handle=compiled.register(self))
+
+    def upkeep(self) -> None:
+        """Pack and make room for the next step. Call it before each replay of a CUDA graph that you captured yourself.
+
+        It waits for the device, and calling it again changes nothing. No other use of the cache needs it.
+        """
+        replay.between_replays([layer for layer in self.layers if isinstance(layer, PackedLayer)])
 
     def __bool__(self) -> bool:
         """True, except where a Phi-3 would discard a true cache to no purpose."""
@@ -89,6 +100,8 @@ class TurboQuantCache(Cache):
         if torch.compiler.is_compiling():
             if not self.layers[layer_idx].is_compileable:
                 return torch.compiler.disable(self._update)(key_states, value_states, layer_idx, False)
+            place = (self._handle, layer_idx)
+            return self.layers[layer_idx].update(key_states, value_states, lazy=self.model.shows_queries, place=place)
         elif layer_idx >= len(self.layers):
             # Every layer has taken this call's tokens by now.
             if self.get_seq_length() <= key_states.shape[2]:
@@ -98,8 +111,11 @@ class TurboQuantCache(Cache):
             raise ValueError(
                 self.model.mismatch(f"it has {len(self.layers)} cache layers, and the model uses layer {layer_idx}")
             )
-        elif isinstance(layer := self.layers[layer_idx], PackedLayer) and (self._opener or not layer.is_initialized):
-            self._check_first_pass(key_states, layer_idx, sys._getframe(1))
+        elif isinstance(layer := self.layers[layer_idx], PackedLayer):
+            if self._opener or not layer.is_initialized:
+                self._check_first_pass(key_states, layer_idx, sys._getframe(1))
+            if not self.offloading:
+                return layer.take(key_states, value_states, self.model.shows_queries, self.layers)
         return self._update(key_states, value_states, layer_idx, self.model.shows_queries)
 
     def _check_first_pass(self, keys: Tensor, index: int, caller: FrameType) -> None:
@@ -143,6 +159,12 @@ class TurboQuantCache(Cache):
         for index in () if any(lengths) else self.model.cross_layers:
             self.layers[index].reset()
 
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        """Rows are chosen on the host, which waits for the indices once and not in every layer."""
+        on_host = beam_idx.cpu()
+        for layer in self.layers:
+            layer.reorder_cache(on_host if type(layer) is PackedLayer else beam_idx)
+
     def layer_reports(self) -> list[report.LayerReport]:
         """The rows of `report()`, as data."""
         return report.layer_reports(self.layers)
@@ -182,7 +204,7 @@ class _EncoderDecoderCache(TurboQuantCache, EncoderDecoderCache):
     def __init__(self, config: PreTrainedConfig, *args: Any, **kwargs: Any) -> None:
         TurboQuantCache.__init__(self, config, *args, **kwargs)
         decoder = object.__new__(TurboQuantCache)
-        decoder.__dict__.update(self.__dict__)
+        decoder.__setstate__(self.__dict__)
         self._start_cross_attention(decoder)
 
     def _start_cross_attention(self, decoder: Cache) -> None:
@@ -197,6 +219,7 @@ class _EncoderDecoderCache(TurboQuantCache, EncoderDecoderCache):
         self._start_cross_attention(self.self_attention_cache)
 
     __iter__ = EncoderDecoderCache.__iter__
+    reorder_cache = EncoderDecoderCache.reorder_cache
 
     def check_dynamic_cache(self, method: str) -> None:
         """Both halves can repeat and select rows."""

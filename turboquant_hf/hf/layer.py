@@ -1,7 +1,6 @@
-"""A `Store` behind transformers' interface for one cache layer."""
+"""`Sequences` behind transformers' interface for one cache layer. Its rows are in lockstep."""
 
 import pickle
-from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -9,15 +8,22 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionAndFullAttentionLayer, LinearAttentionLayer
 
-from turboquant_hf import attention
-from turboquant_hf.hf import compiled, surgery
-from turboquant_hf.hf.lazy import KEYS, VALUES, LazyTensor
+from turboquant_hf.format.layout import KEYS, VALUES
+from turboquant_hf.hf import compiled, replay, surgery
+from turboquant_hf.hf.call import Call, Prompt, Step
+from turboquant_hf.hf.lazy import LazyTensor
 from turboquant_hf.hf.model import ModelFacts
 from turboquant_hf.hf.readonly import ReadOnlyTensor
-from turboquant_hf.hf.step import EagerStep
-from turboquant_hf.pages import Span
+from turboquant_hf.kernels.tables import ENDLESS, Tables
+from turboquant_hf.policy.queries import Observation
+from turboquant_hf.policy.schedule import STEP_TOKENS
 from turboquant_hf.recipe import Recipe
-from turboquant_hf.store import Store, bookkeeping
+from turboquant_hf.storage import attention
+from turboquant_hf.storage.pool import bookkeeping
+from turboquant_hf.storage.sequences import Sequences, Settings
+from turboquant_hf.storage.upkeep import finish, upkeep
+
+_CPU = torch.device("cpu")
 
 
 class PackedLayer(CacheLayerMixin):
@@ -28,30 +34,51 @@ class PackedLayer(CacheLayerMixin):
     ) -> None:
         self.model, self.recipe, self.max_cache_len, self.offloading = model, recipe, max_cache_len, offloading
         self.is_sliding, self.sliding_window = sliding_window is not None, sliding_window
-        self.record_past = False
+        self.sequences: Sequences | None = None
+        self._records_past = False
         self.home: torch.device | None = None  # where offloaded tensors return to
         self.offloads = False
         self.arrival: torch.cuda.Event | None = None  # of a prefetch, which runs on another stream
-        with bookkeeping(torch.device("cpu")):
-            self.handle, self.counter = compiled.register(self), torch.tensor(0)
-        PackedLayer.reset(self)
+        self.is_replayed = False  # then only the device knows the length
+        self.step_tokens = 1  # the most that a captured step takes
+        self.captured: set[Tables] = set()
+        with bookkeeping(_CPU):
+            # Until there are fixed tables, compiled code reads the length from `counter`.
+            self.handle, self.counter = compiled.register(self), torch.tensor(0, device=_CPU)
+        self.forget()
 
     def reset(self) -> None:
-        reserve = 0 if self.is_sliding else self.max_cache_len or 0
-        self.store = Store(self.recipe, self.sliding_window, reserve)
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop every token. A preallocated layer keeps its memory, where a CUDA graph may be looking for it."""
+        if (sequences := self.sequences) and sequences.fixed:
+            sequences.clear()
+        else:
+            self.sequences = None
         self.path = "exact"
         self.assigned: dict[int, Tensor | None] = {}  # by side: what a user has set, until the other side follows
-        self.unsettled: object | None = None  # set from an append until the packing that follows it
-        self.compiled_step: EagerStep | None = None
-        self._count()
+        self.open_call: Observation | None = None  # what to finish a call with, if it shows no more
+        self.traced_call: Call | None = None
+        self._accepted: tuple[Any, ...] = ()
+        self.counter.fill_(0)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "compiled_step": None}
+        self.catch_up()
+        return {
+            **self.__dict__,
+            "traced_call": None,
+            "is_replayed": False,
+            "captured": set(),
+            "arrival": None,
+            "counter": int(self.counter),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, handle=compiled.register(self))
-        # A copy made in inference mode must still be writable outside it.
-        self.store.map_tensors(lambda x, _: x.clone() if x.is_inference() else x)
+        with bookkeeping(_CPU):
+            self.__dict__.update(
+                state, handle=compiled.register(self), counter=torch.tensor(state["counter"], device=_CPU)
+            )
 
     @property
     def is_compileable(self) -> bool:
@@ -59,142 +86,207 @@ class PackedLayer(CacheLayerMixin):
 
         Flash-attention takes no such mask, and offloading moves tensors behind a graph's back.
         """
-        return self.max_cache_len is not None and self.model.takes_masks and not self.offloading
+        return self.max_cache_len is not None and not self.offloading and self.model.takes_masks
+
+    @property
+    def length(self) -> int:
+        return self.sequences.length if self.sequences else 0
 
     @property
     def is_initialized(self) -> bool:
-        return bool(self.store.sides or self.assigned)
+        return bool(self._accepted or self.length or self.assigned)
 
     def __getattr__(self, name: str) -> Any:
         """`device` and `dtype`. They cannot be properties, since a recurrent state assigns its own."""
         if name not in ("device", "dtype"):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        held = getattr(self.store.sides[KEYS].exact, name) if self.store.sides else None
-        return self.home or held if name == "device" else held
+        if not self.sequences:
+            return None
+        return self.home or self.sequences.device if name == "device" else self.sequences.forms[KEYS].dtype
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """Nothing: shapes and dtypes come from the first real tokens."""
 
-    def _check_room(self, tokens: int) -> None:
-        if self.max_cache_len and self.store.length + tokens > self.max_cache_len:
+    @property
+    def record_past(self) -> bool:
+        return self._records_past
+
+    @record_past.setter
+    def record_past(self, wanted: bool) -> None:
+        if self.__dict__.get("sequences") and self.sequences and wanted != self._records_past:
+            self.sequences.set_horizon(self.length if wanted else None)
+        self._records_past = wanted
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        self.record_past = True
+
+    def new_settings(self) -> Settings:
+        max_length, horizon = None if self.offloading else self.max_cache_len, 0 if self.record_past else None
+        return Settings(self.recipe, min(self.sliding_window or ENDLESS, ENDLESS), max_length, horizon=horizon)
+
+    def check_room(self, tokens: int) -> None:
+        if self.max_cache_len and self.length + tokens > self.max_cache_len:
             raise ValueError(
-                f"{tokens} more tokens after {self.store.length} would pass "
+                f"{tokens} more tokens after {self.length} would pass "
                 f"max_cache_len={self.max_cache_len}; raise it, or leave it out for a cache that grows"
             )
 
-    def append(self, keys: Tensor, values: Tensor) -> EagerStep:
-        self.settle()
-        self._check_room(keys.shape[2])
-        store = self.store
-        if keys.device != self.home or self.offloads:
-            self.home = keys.device
+    def mismatch(self, keys: Tensor, values: Tensor) -> str | None:
+        """Why these tokens cannot follow those held, if they cannot."""
+        assert self.sequences is not None
+        for name, new, form in zip(("keys", "values"), (keys, values), self.sequences.forms, strict=True):
+            found, held = (new.shape[0], new.shape[1], new.shape[3], new.dtype), (len(self.sequences.rows), *form[:3])
+            for fact, now, before in zip(("batch size", "head count", "head width", "dtype"), found, held, strict=True):
+                if now != before:
+                    return f"the cache holds {name} of {fact} {before}, and was given {now}"
+        return None
+
+    def accept(self, keys: Tensor, values: Tensor) -> Sequences:
+        """The layer's rows, on the device of these tokens, unless they cannot take them."""
+        if (len(keys), keys.shape[2], keys.device) != (len(values), values.shape[2], values.device):
+            raise ValueError(
+                f"got keys {list(keys.shape)} on {keys.device}, and values {list(values.shape)} on {values.device}"
+            )
+        if self.sequences and (fault := self.mismatch(keys, values)):
+            if self.length:
+                raise ValueError(f"{fault}; use a new cache, or reset() this one")
+            self.sequences = None
+        self.home = keys.device
+        if not self.sequences:
+            settings = self.new_settings()
+            settings.is_latent = keys.shape[1] == 1 and keys.shape[3] == self.model.latent_width
+            self.sequences = Sequences.like(settings, keys, values)
+        elif self.sequences.device != keys.device:
             self.prefetch()
-        if not store.sides:
-            store.latent = keys.shape[1] == 1 and keys.shape[3] == self.model.latent_width
-        store.append(keys, values)
-        return EagerStep(self, keys, values)
+            self.settle()
+        return self.sequences
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, lazy: bool = True, **kwargs: Any) -> Any:
-        """With `lazy` false, the tensors returned are real, and the model's queries go unseen."""
-        step: Any
-        size = self.get_mask_sizes(key_states.shape[2])[0]
-        kind: Any = LazyTensor
-        if self.max_cache_len and self.counter.device != key_states.device:
-            self.counter = self.counter.to(key_states.device)
-        if torch.compiler.is_compiling():
-            compiled.append(self.handle, self.counter, key_states, value_states)
-            kind, step = (compiled.TracedTensor, compiled.TracedStep(self.handle, self.counter, value_states.shape[3]))
-        else:
-            step = self.append(key_states, value_states)
-            self._count()
-        pair = []
-        for side, states in enumerate((key_states, value_states)):
-            shape = (states.shape[0], states.shape[1], size, states.shape[3])
-            if lazy:
-                pair.append(kind(step, side, shape, shape, False, states.dtype, states.device))
-            else:
-                pair.append(step.dense(side, shape, states.dtype))
-        return tuple(pair)
-
-    def _count(self) -> None:
-        """Compiled code reads the length from a tensor."""
+    def append(self, keys: Tensor, values: Tensor, peers: Any = ()) -> Call:
+        """`peers` are the cache's layers. Those about to take the same step have their upkeep with this one."""
+        if self.open_call or self.assigned or self.arrival or self.is_replayed:
+            self.settle()
+        facts = (shape := keys.shape, values.shape, keys.dtype, values.dtype, keys.device, values.device)
+        tokens, sequences = shape[2], self.sequences
         if self.max_cache_len:
-            with torch.inference_mode(self.counter.is_inference()):
-                self.counter.fill_(self.store.length)
+            self.check_room(tokens)
+        if facts != self._accepted or not sequences or self.offloads:
+            sequences, self._accepted = self.accept(keys, values), facts
+        is_step = (
+            tokens <= STEP_TOKENS
+            and sequences.length > 0
+            and not (sequences.settings.max_length and not sequences.fixed)
+        )
+        if replay.is_capturing(sequences):
+            replay.check_capture(self, tokens, is_step)
+        elif sequences.needs_upkeep(tokens):
+            upkeep(replay.due_with(self, peers, tokens) if is_step and not self.offloads else [sequences], tokens)
+        sequences.append(keys, values)
+        call: Call
+        if is_step and not self.offloads:
+            call = Step(self, sequences, tokens, sequences.fixed or sequences.tables)
+        else:
+            self.counter.fill_(sequences.length)
+            call = Prompt(self, sequences, keys, values)
+        if keys.requires_grad or values.requires_grad:
+            call.tracked = (keys, values)
+        return call
 
-    def settle(self, query: Tensor | None = None, visible: Callable[[], Tensor] | None = None) -> None:
-        """Finish the last append: pack, evict and offload. Whatever needs a settled layer calls this."""
-        if self.arrival:
-            self.arrival.wait()
-            self.arrival = None
-        if self.assigned:
-            self._adopt()
-        if self.unsettled is None:
-            return
-        self.unsettled, before = None, self.store.sides
-        self.store.settle(query, visible)
-        if self.is_sliding and not self.record_past:
-            self.store.evict()
-        if self.compiled_step and self.store.sides is not before:
-            # The graph may still attend through this step, but it must not keep a prompt dense.
-            self.compiled_step.sides = self.store.sides if not self.is_sliding else before
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self.take(key_states, value_states, kwargs.get("lazy", True), (), kwargs.get("place"))
+
+    def take(self, keys: Tensor, values: Tensor, lazy: bool, peers: Any, place: Any = None) -> Any:
+        """`update`. With `lazy` false, the tensors returned are real, and the model's queries go unseen."""
+        step: Any
+        if torch.compiler.is_compiling():
+            make, step, size = compiled.TracedTensor.of, compiled.append(self, keys, values, place), self.max_cache_len
+        else:
+            make, step = LazyTensor.of, self.append(keys, values, peers)
+            size = self.max_cache_len if step.is_padded else step.size
+        (rows, key_heads, _, key_width), (_, value_heads, _, value_width) = keys.shape, values.shape
+        key_shape, value_shape = (rows, key_heads, size, key_width), (rows, value_heads, size, value_width)
+        if not lazy:
+            return step.dense(KEYS, key_shape, keys.dtype), step.dense(VALUES, value_shape, values.dtype)
+        return (
+            make(step, KEYS, key_shape, key_shape, False, keys.dtype, device := keys.device),
+            make(step, VALUES, value_shape, value_shape, False, values.dtype, device),
+        )
+
+    def finish(self, seen: Observation) -> None:
+        """End a call: pack, evict and offload."""
+        assert self.sequences
+        self.open_call = None
+        finish(self.sequences, seen)
         if self.offloads:
             self.offload()
 
+    def catch_up(self) -> None:
+        if self.is_replayed and self.sequences and not replay.is_capturing(self.sequences):
+            replay.read_lengths([self.sequences])
+
+    def settle(self) -> None:
+        """Finish whatever is under way. All that changes the layer from the host calls this first."""
+        if self.arrival:
+            self.arrival.wait()
+            self.arrival = None
+        self.catch_up()
+        if self.assigned:
+            surgery.adopt(self)
+        if self.open_call:
+            self.finish(self.open_call)
+
     def offload(self) -> None:
-        """transformers asks for this before attention, so it waits for the packing that comes after."""
+        """transformers asks for this before attention, so it waits for the end of the call."""
         self.offloads = True
-        if self.unsettled is None:
-            self.store.map_tensors(lambda x, _: x.cpu())
+        if self.sequences and not self.open_call and self.sequences.device != _CPU:
+            self.sequences.move(_CPU, is_offloading=True)
 
     def prefetch(self) -> None:
-        if self.store.sides and (home := self.home) and self.store.sides[KEYS].exact.device != home:
-            self.store.map_tensors(lambda x, _: x.to(home, non_blocking=home.type == "cuda"))
+        if self.sequences and (home := self.home) and self.sequences.device != home:
+            self.sequences.move(home, self.offloads)
             self.arrival = torch.cuda.current_stream(home).record_event() if home.type == "cuda" else None
 
     def get_seq_length(self) -> Any:
+        sequences = self.sequences
         if torch.compiler.is_compiling() and self.is_compileable:
-            return self.counter
-        if self.assigned.get(KEYS) is not None:
-            return self.store.visible_from(self.store.length) + self.keys.shape[2]
-        return self.store.length
+            return sequences.fixed.lengths[0, 0] if sequences and sequences.fixed else self.counter
+        if sequences and sequences.fixed and replay.is_capturing(sequences):
+            return sequences.fixed.lengths[0, 0]
+        self.catch_up()
+        if (keys := self.assigned.get(KEYS)) is not None:
+            return self.visible_from() + keys.shape[2]
+        return self.length
+
+    def visible_from(self) -> int:
+        return self.sequences.settings.visible_from(self.length) if self.sequences else 0
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         # Masks are made before any layer runs, so recurrent layers have not moved on yet.
         if not torch.compiler.is_compiling():
             if self.assigned:
-                self._adopt()
-            self._check_room(query_length)
+                surgery.adopt(self)
+            self.catch_up()
+            self.check_room(query_length)
         if self.max_cache_len and self.is_compileable:
             return self.max_cache_len, 0
-        offset = self.store.visible_from(self.store.length)
-        return self.store.length - offset + query_length, offset
+        return self.length - self.visible_from() + query_length, self.visible_from()
 
     def get_max_length(self) -> int:
         return self.max_cache_len or self.sliding_window or -1
 
+    @torch.compiler.disable
     def _dense(self, side: int) -> Any:
-        if side in self.assigned or not (store := self.store).sides:
+        self.catch_up()
+        if side in self.assigned or not (sequences := self.sequences) or not self.is_initialized:
             return self.assigned.get(side)
-        dense = attention.dequantize(store.sides[side], Span(store.visible_from(store.length), store.length))
-        # Exact tokens come as a view of the window, which later steps write into.
-        return (dense if store.sides[side].pages else dense.clone()).as_subclass(ReadOnlyTensor)
+        with torch.autocast(sequences.device.type, enabled=False):
+            span = self.visible_from(), self.length - self.visible_from()
+            dense = attention.dequantize(sequences.backend, sequences.tables, side, *span, is_full=True)
+        return dense.as_subclass(ReadOnlyTensor)
 
     def _assign(self, side: int, tokens: Tensor | None) -> None:
         self.assigned[side] = tokens
         if len(self.assigned) == 2:
-            self._adopt()
-
-    def _adopt(self) -> None:
-        """Pack what was assigned. A side that was not is packed anew, from its dequantized tokens."""
-        keys, values = self.keys, self.values
-        if keys is None or values is None or not (keys.numel() or values.numel()):
-            return PackedLayer.reset(self)
-        store = surgery.rebuilt(self.store, keys, values)
-        self._check_room(store.length - self.store.length)
-        PackedLayer.reset(self)
-        self.store = store
-        self._count()
+            surgery.adopt(self)
 
     keys = property(
         lambda self: self._dense(KEYS),
@@ -207,41 +299,38 @@ class PackedLayer(CacheLayerMixin):
         doc="A read-only, dequantized copy. Assigning it replaces the layer's values.",
     )
 
-    def activate_past_recording(self, **kwargs: Any) -> None:
-        self.record_past = True
-
     def length_after_crop(self, tokens_to_remove: int) -> int:
         """A negative number is tokens to remove, and a positive one a length to keep (transformers 5.17)."""
-        count, length = int(tokens_to_remove), self.store.length
-        length = min(count, length) if count > 0 else max(length + count, 0)
-        if self.store.sides:
-            self.store.check_crop(length)
+        self.settle()
+        count = int(tokens_to_remove)
+        length = min(count, self.length) if count > 0 else max(self.length + count, 0)
+        if self.sequences and length < self.length:
+            self.sequences.check_crop([length] * len(self.sequences.rows))
         return length
 
     def crop(self, tokens_to_remove: int) -> None:
-        self.settle()
-        if not (length := self.length_after_crop(tokens_to_remove)):
-            return PackedLayer.reset(self)
-        if length < self.store.length:
-            self.store.crop(length)
-            self._count()
-        self.store.evict()
+        if not (length := self.length_after_crop(tokens_to_remove)) or not self.sequences:
+            return self.forget()
+        if length < self.length:
+            self.traced_call = None
+            self.sequences.crop([length] * len(self.sequences.rows))
+        if self.record_past:
+            self.sequences.set_horizon(length)
 
     def batch_select_indices(self, indices: Any) -> None:
         self.settle()
-        self.compiled_step = None  # it would keep the old rows alive
-        if self.store.sides:
-            exact = self.store.sides[KEYS].exact
-            index = indices.to(exact.device) if isinstance(indices, Tensor) else indices
-            self.store.select(torch.arange(len(exact), device=exact.device)[index])
+        if self.sequences:
+            self.traced_call, self._accepted = None, ()  # the call would keep the old rows alive
+            rows = torch.arange(len(self.sequences.rows), device=_CPU)
+            self.sequences.select(rows[indices.cpu() if isinstance(indices, Tensor) else indices].tolist())
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.settle()
-        if self.store.sides:
-            self.batch_select_indices(torch.arange(len(self.store.sides[KEYS].exact)).repeat_interleave(repeats))
+        if self.sequences:
+            self.batch_select_indices(torch.arange(len(self.sequences.rows), device=_CPU).repeat_interleave(repeats))
 
 
 class PackedHybridLayer(PackedLayer, LinearAttentionAndFullAttentionLayer):
@@ -257,7 +346,7 @@ class PackedHybridLayer(PackedLayer, LinearAttentionAndFullAttentionLayer):
 
     def reset(self) -> None:
         LinearAttentionLayer.reset(self)
-        PackedLayer.reset(self)
+        self.forget()
 
     def crop(self, tokens_to_remove: int) -> None:
         LinearAttentionLayer.crop(self, tokens_to_remove)

@@ -1,7 +1,7 @@
 """What `update()` returns: keys and values that hold no data, and catch the attention call.
 
 They follow the few views that attention code takes (`repeat_kv`, a transpose), and hand SDPA and
-`matmul` to their `Step`. Any other operation gets real, dequantized tensors.
+`matmul` to their `Source`. Any other operation gets real, dequantized tensors.
 """
 
 from collections.abc import Callable
@@ -12,14 +12,15 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._pytree import tree_map
 
+from turboquant_hf.format.layout import KEYS, VALUES
 from turboquant_hf.hf.readonly import ReadOnlyTensor, refuse_writes
 
-KEYS, VALUES = 0, 1
 _ALL = slice(None)
+_wrapper: Any = Tensor._make_wrapper_subclass
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
-class Step(Protocol):
+class Source(Protocol):
     """One layer's tokens as of one `update()`. `size` is the token count that the model was told."""
 
     @property
@@ -41,7 +42,7 @@ class Step(Protocol):
 class StandIn:
     """One side of a step, seen as [batch, heads * repeats, size, width] or a view on the way to it."""
 
-    step: Step
+    step: Source
     side: int
     stored: tuple[int, ...]  # [batch, KV heads, size, width]
     transposed: bool
@@ -49,9 +50,22 @@ class StandIn:
     dtype: Any
     device: Any
 
+    @classmethod
+    def of(
+        cls,
+        step: Source,
+        side: int,
+        stored: Any,
+        shape: Any,
+        transposed: bool,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> Any:
+        raise NotImplementedError
+
     def _view(self, shape: tuple[int, ...], transposed: bool = False) -> Any:
         stored = self.stored if transposed else (*self.stored[:2], *shape[-2:])
-        return type(self)(self.step, self.side, stored, shape, transposed, self.dtype, self.device)  # type: ignore[call-arg]
+        return self.of(self.step, self.side, stored, shape, transposed, self.dtype, self.device)
 
     def materialize(self) -> Tensor:
         dense = self.step.dense(self.side, self.stored, self.dtype)
@@ -143,20 +157,24 @@ def _attention(
     """SDPA by way of the step, or None if this is not plain attention over one step's keys and values."""
     if not (isinstance(key, StandIn) and isinstance(value, StandIn)) or key.step is not value.step or dropout_p:
         return None
-    if (key.side, value.side) != (KEYS, VALUES) or not (key._is_plain and value._is_plain and _matches(query, key)):
+    if key.side != KEYS or value.side != VALUES or key.transposed or value.transposed or isinstance(query, StandIn):
         return None
-    if key.shape[:3] != value.shape[:3] or key.stored[1] != value.stored[1] or query.shape[3] != key.shape[3]:
+    if not len(shape := query.shape) == len(key.shape) == len(value.shape) == 4:
         return None
-    if query.shape[1] % key.shape[1] or not (enable_gqa or key.shape[1] in (1, query.shape[1])):
+    (rows, query_heads, _, width), (key_rows, heads, size, key_width) = shape, key.shape
+    if (rows, width) != (key_rows, key_width) or (rows, heads, size, value.shape[3]) != value.shape:
+        return None
+    if key.stored[1] != value.stored[1] or query_heads % heads or not (enable_gqa or heads in (1, query_heads)):
         return None
     if attn_mask is not None:
-        if is_causal or attn_mask.shape[-1] != key.shape[2]:
+        if is_causal or attn_mask.shape[-1] != size:
             return None
         if attn_mask.dim() < 4:
             attn_mask = attn_mask[(None,) * (4 - attn_mask.dim())]
-        if any(size not in (1, full) for size, full in zip(attn_mask.shape[:3], query.shape, strict=False)):
+        mask_rows, mask_heads, mask_queries, _ = attn_mask.shape
+        if mask_rows not in (1, rows) or mask_heads not in (1, query_heads) or mask_queries not in (1, shape[2]):
             return None
-    return key.step.attend(query, attn_mask, query.shape[3] ** -0.5 if scale is None else scale, is_causal)
+    return key.step.attend(query, attn_mask, width**-0.5 if scale is None else scale, is_causal)
 
 
 class LazyTensor(StandIn, Tensor):  # type: ignore[misc]
@@ -167,23 +185,21 @@ class LazyTensor(StandIn, Tensor):  # type: ignore[misc]
     dtype: Any = None
     device: Any = None
 
-    def __new__(
-        cls, step: Step, side: int, stored: Any, shape: Any, transposed: bool, dtype: torch.dtype, device: torch.device
+    @classmethod
+    def of(
+        cls,
+        step: Source,
+        side: int,
+        stored: Any,
+        shape: Any,
+        transposed: bool,
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> "LazyTensor":
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        self.__dict__.update(
-            step=step,
-            side=side,
-            stored=stored,
-            shape=torch.Size(shape),
-            transposed=transposed,
-            dtype=dtype,
-            device=device,
-        )
+        self = _wrapper(cls, shape, dtype=dtype, device=device)
+        self.step, self.side, self.stored, self.shape = step, side, stored, torch.Size(shape)
+        self.transposed, self.dtype, self.device = transposed, dtype, device
         return self
-
-    def __init__(self, *args: Any) -> None:
-        pass
 
     def __getitem__(self, index: Any) -> Any:
         part = super().__getitem__(index)
@@ -201,8 +217,10 @@ class LazyTensor(StandIn, Tensor):  # type: ignore[misc]
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not scaled_dot_product_attention:  # which a decode step should not pay for
-            refuse_writes(cls, func, args, kwargs or {})
+        if func is scaled_dot_product_attention:  # first, since a decode step should pay for nothing else
+            result = _attention(*args, **(kwargs or {}))
+            return _on_dense(func, args, kwargs or {}) if result is None else result
+        refuse_writes(cls, func, args, kwargs or {})
         name = getattr(func, "__name__", "")
         if name == "__get__" and func.__self__.__name__ not in ("T", "mT", "H", "mH", "data", "real"):  # type: ignore[attr-defined]
             with torch._C.DisableTorchFunctionSubclass():

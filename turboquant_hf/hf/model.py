@@ -72,14 +72,22 @@ class ModelFacts:
         self.changes_rope = (self.fields.get("rope_parameters") or {}).get("rope_type") != "default"
 
     @property
+    def attention(self) -> str | None:
+        """The model's implementation, which can change at any time."""
+        if torch.compiler.is_compiling():
+            return self.config._attn_implementation
+        # The config's own lookup would be a tenth of a step's time on the host.
+        return object.__getattribute__(self.config, "_attn_implementation_internal")
+
+    @property
     def shows_queries(self) -> bool:
         """Whether attention goes through operations that a stand-in can catch."""
-        return self.config._attn_implementation in ("sdpa", "eager", None)
+        return self.attention in ("sdpa", "eager", None)
 
     @property
     def takes_masks(self) -> bool:
         """Whether attention applies any mask that transformers makes. Flash-attention knows only padding."""
-        return self.shows_queries or self.config._attn_implementation == "flex_attention"
+        return self.attention in ("sdpa", "eager", None, "flex_attention")
 
     @property
     def identity(self) -> dict[str, Any]:

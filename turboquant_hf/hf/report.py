@@ -8,9 +8,8 @@ from tabulate import tabulate
 from torch import Tensor
 
 from turboquant_hf.hf.layer import PackedLayer
-from turboquant_hf.pages import Tokens
-from turboquant_hf.paging import tensors
-from turboquant_hf.store import Store
+from turboquant_hf.kernels.tables import Side
+from turboquant_hf.storage.sequences import Sequences
 
 
 class LayerReport(NamedTuple):
@@ -22,7 +21,7 @@ class LayerReport(NamedTuple):
     nbytes: int  # a tensor that layers share counts toward the first of them
     dense_nbytes: int  # of the same tokens, unpacked
     path: str
-    reserved_nbytes: int = 0  # the part of `nbytes` in pages that `max_cache_len` keeps for tokens to come
+    reserved_nbytes: int = 0  # the part of `nbytes` that `max_cache_len` keeps for tokens to come
     dtype: torch.dtype | None = None  # the model's, which `dense_nbytes` is in
 
 
@@ -35,11 +34,10 @@ def held_tensors(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             yield from held_tensors(item)
-    elif isinstance(value, Store):
+    elif isinstance(value, Sequences):
         yield from value.tensors()
-    elif isinstance(value, PackedLayer):
-        for side in value.compiled_step.sides if value.compiled_step else ():
-            yield from tensors(side)
+    elif isinstance(value, PackedLayer) and value.traced_call:
+        yield from value.traced_call.tensors()
 
 
 def storage_bytes(layer: Any, seen: set[tuple[Any, int]]) -> int:
@@ -51,28 +49,20 @@ def storage_bytes(layer: Any, seen: set[tuple[Any, int]]) -> int:
     return total
 
 
-def _bits(side: Tokens) -> float:
-    if not side.pages:
-        return 8.0 * side.exact.itemsize
-    return 16 * side.pages.layout.groups[0].scale_row / side.pages.layout.width
+def _bits(side: Side, is_packed: bool) -> float:
+    return 16 * side.layout.groups[0].scale_row / side.width if side.layout and is_packed else 8.0 * side.dtype.itemsize
 
 
-def _reserved(side: Tokens) -> int:
-    if not (pages := side.pages):
-        return 0
-    return (pages.slab_starts[-1] - pages.first - pages.count) * pages.slabs[0][0].nbytes
-
-
-def _packed_report(index: int, layer: PackedLayer, nbytes: int) -> LayerReport:
-    store = layer.store
-    tokens = store.length - store.visible_from(store.length)
-    pins = max(side.pins.shape[2] for side in store.sides)
-    exact = min(store.length - store.packed_end + pins, tokens)
-    dense = sum(side.exact[:, :, :1].nbytes for side in store.sides) * tokens
-    key_bits, value_bits = map(_bits, store.sides)
-    path = "packed, not yet attended" if layer.path == "exact" and store.packed_end else layer.path
-    reserved = sum(map(_reserved, store.sides))
-    return LayerReport(index, tokens - exact, exact, key_bits, value_bits, nbytes, dense, path, reserved, layer.dtype)
+def _packed_report(index: int, layer: PackedLayer, sequences: Sequences, nbytes: int) -> LayerReport:
+    sides, is_packed, tokens = sequences.geometry.sides, sequences.is_packed, layer.length - layer.visible_from()
+    exact = min(max(layer.length - row.history.end + row.tail.shape.pins for row in sequences.rows), tokens)
+    dense = len(sequences.rows) * tokens * sum(side.heads * side.width * side.dtype.itemsize for side in sides)
+    key_bits, value_bits = (_bits(side, is_packed) for side in sides)
+    path = "exact" if not is_packed else "packed, not yet attended" if layer.path == "exact" else layer.path
+    reserved = sequences.reserved_nbytes
+    return LayerReport(
+        index, tokens - exact, exact, key_bits, value_bits, nbytes, dense, path, reserved, sides[0].dtype
+    )
 
 
 def layer_reports(layers: Iterable[Any]) -> list[LayerReport]:
@@ -81,10 +71,12 @@ def layer_reports(layers: Iterable[Any]) -> list[LayerReport]:
         nbytes = storage_bytes(layer, seen)
         if not isinstance(layer, PackedLayer):
             rows.append(LayerReport(index, 0, 0, 0, 0, nbytes, nbytes, f"not packed ({type(layer).__name__})"))
-        elif not layer.store.sides:
-            rows.append(LayerReport(index, 0, 0, 0, 0, nbytes, nbytes, "empty"))
+            continue
+        layer.catch_up()
+        if layer.sequences and layer.length:
+            rows.append(_packed_report(index, layer, layer.sequences, nbytes))
         else:
-            rows.append(_packed_report(index, layer, nbytes))
+            rows.append(LayerReport(index, 0, 0, 0, 0, nbytes, 0, "empty", nbytes))
     return rows
 
 

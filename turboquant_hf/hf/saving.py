@@ -5,9 +5,8 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,49 +14,26 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
-from turboquant_hf.hf.header import NUMBERS, SIDES, Header
 from turboquant_hf.hf.layer import PackedLayer
 from turboquant_hf.hf.model import ModelFacts
 from turboquant_hf.hf.report import held_tensors
-from turboquant_hf.hf.restoring import SavedCache, dtype_name
-from turboquant_hf.pages import Split
+from turboquant_hf.hf.restoring import SavedCache
 from turboquant_hf.recipe import Recipe
-from turboquant_hf.store import Store, bookkeeping
+from turboquant_hf.storage.pool import bookkeeping
+from turboquant_hf.storage.saved import format_1, format_2
+from turboquant_hf.storage.saved.header import Header, Layer, either
+from turboquant_hf.storage.saved.reading import dtype_name
 
 FORMAT = "turboquant_hf.cache"
-VERSION = 1
-_TALLIES = ("valid_packed", "fitted_on", "pin_scores")
-
-
-def _describe_store(store: Store, tensors: dict[str, Tensor]) -> dict[str, Any]:
-    facts: dict[str, Any] = {name: getattr(store, name) for name in NUMBERS}
-    facts["queries"] = [(logged.start, logged.stop, logged.step) for _, logged in store.queries.entries]
-    facts |= {"query_scale": store.queries.scale, "unmasked": store.visibility.unmasked}
-    if store.visibility.marks is not None:
-        tensors["marks"] = store.visibility.marks
-    tensors |= {f"queries.{i}": sample for i, (sample, _) in enumerate(store.queries.entries)}
-    tensors |= {name: getattr(store, name) for name in _TALLIES if store.packed_end}
-    for name, side in zip(SIDES, store.sides, strict=False):
-        facts[name] = {"start": side.start, "width": side.exact.shape[3]}
-        held = {"exact": side.exact[:, :, : side.slot(store.length)], "pins": side.pins}
-        if pages := side.pages:
-            facts[name] |= {"layout": asdict(pages.layout), "first": pages.first, "starts": pages.starts}
-            held |= {
-                "means": pages.means,
-                "choices": pages.choices,
-                "bases": pages.bases,
-                "importance": pages.importance,
-            }
-            held["words"] = pages.words(Split(pages.first, pages.count, 0))
-        tensors |= {f"{name}.{part}": tensor for part, tensor in held.items()}
-    return facts
+VERSION = 2
+_READERS: dict[str, Any] = {"1": format_1, "2": format_2}
 
 
 def _describe_layer(layer: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
     facts = {}
     if isinstance(layer, PackedLayer):
         layer.settle()
-        facts = _describe_store(layer.store, tensors)
+        facts = format_2.write_layer(layer.sequences, tensors).model_dump(exclude_unset=True)
     elif type(layer) is not LinearAttentionLayer and any(x.dim() for x in held_tensors(vars(layer))):
         raise ValueError(f"cannot save this model's cache: the format has no place for a {type(layer).__name__}")
     if isinstance(layer, LinearAttentionLayer):
@@ -65,7 +41,7 @@ def _describe_layer(layer: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
         states = {f"conv.{i}": layer.conv_states[i][..., -layer.conv_kernel_size[i] :] for i in used}
         states |= {f"recurrent.{i}": state for i, state in layer.recurrent_states.items() if state is not None}
         # Configs give these sizes under too many names for a reader to check them there.
-        facts["states"] = {name: {"dtype": dtype_name(x), "shape": x.shape} for name, x in states.items()}
+        facts["states"] = {name: {"dtype": dtype_name(x.dtype), "shape": x.shape} for name, x in states.items()}
         tensors |= states
     return facts
 
@@ -104,15 +80,16 @@ def save(
         save_file(tensors, draft, {"format": FORMAT, "version": str(VERSION), "cache": json.dumps(header)})
 
 
-def _read_header(metadata: dict[str, str], model: ModelFacts) -> Header:
+def _read_header(metadata: dict[str, str], model: ModelFacts) -> Header[Any]:
     if metadata.get("format") != FORMAT:
         raise ValueError("it is not a saved TurboQuantCache")
     version = metadata.get("version", "")
     if version.isdecimal() and int(version) > VERSION:
         raise ValueError(f"its format version {version} is newer than {VERSION}; upgrade turboquant_hf")
-    if version != str(VERSION):
+    if version not in _READERS:
         raise ValueError(f"its header is damaged: {version!r} is no format version")
-    header = Header.parse(metadata.get("cache", ""))
+    entry: Any = Annotated[Layer, either("length", _READERS[version].AttentionLayer, Layer)]
+    header = Header[entry].parse(metadata.get("cache", ""))
     for name, ours in model.identity.items():
         theirs = header.model.get(name)
         if None not in (ours, theirs) and ours != theirs:
@@ -125,7 +102,8 @@ def opened(path: "str | os.PathLike[str]", model: ModelFacts, device: torch.devi
     """Open a saved cache for `model`. Whatever goes wrong inside the block is reported with the path."""
     try:
         with safe_open(path, "pt") as file, bookkeeping(device):
-            yield SavedCache(file, _read_header(file.metadata() or {}, model), model, device)
+            header = _read_header(metadata := file.metadata() or {}, model)
+            yield SavedCache(file, header, _READERS[metadata["version"]].read_layer, model, device)
     except SafetensorError as error:
         raise ValueError(f"cannot load {path}: it is truncated or damaged ({error})") from None
     except ValueError as error:

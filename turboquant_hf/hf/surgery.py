@@ -1,35 +1,51 @@
 """Keys and values that a user assigns to a layer, as cache-pruning libraries do."""
 
-from dataclasses import replace
+from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from turboquant_hf.store import Store
+from turboquant_hf.policy.queries import Observation
+from turboquant_hf.storage.pool import bookkeeping
+from turboquant_hf.storage.upkeep import upkeep
+
+if TYPE_CHECKING:
+    from turboquant_hf.hf.layer import PackedLayer
 
 
-def rebuilt(old: Store, keys: Tensor, values: Tensor) -> Store:
-    """A store of these tokens [batch, heads, tokens, width] in place of `old`'s, packed for the same queries."""
+def _logs(layer: "PackedLayer", keys: Tensor) -> list[Tensor]:
+    """The queries that each row has logged, if they can be these keys'."""
+    if not (old := layer.sequences) or not old.settings.has_queries:
+        return []
+    logs = [row.tail.parts.log[0].to(keys.device) for row in old.rows]
+    logs = [log[:, log[0].any(-1)] for log in logs]
+    fits = len(logs) == len(keys) and all(log.numel() and log.shape[::2] == keys.shape[1::2] for log in logs)
+    return logs if fits else []
+
+
+def adopt(layer: "PackedLayer") -> None:
+    """Pack what was assigned, for the same queries. A side that was not is packed anew, from its dequantized tokens."""
+    keys, values, gone = layer.keys, layer.values, layer.visible_from()
+    if keys is None or values is None or not (keys.numel() or values.numel()):
+        return layer.forget()
     if keys.dim() != 4 or values.dim() != 4 or (len(keys), keys.shape[2]) != (len(values), values.shape[2]):
         raise ValueError(
             f"the layer was left with keys {list(keys.shape)} and values {list(values.shape)}; "
             "assign both, as [batch, heads, tokens, width] with the same batch and tokens"
         )
     # What has left a sliding window still counts toward the length.
-    gone = old.visible_from(old.length)
-    if gone and keys.shape[2] != old.length - gone:
-        raise ValueError(f"a full sliding window takes {old.length - gone} tokens, and was assigned {keys.shape[2]}")
-    length = gone + keys.shape[2]
-    # The log's positions only say which queries were padding, so they all move to the last token.
-    entries = [
-        (query, range(length - 1, length))
-        for kept, _ in old.queries.entries
-        if (*kept.shape[:2], kept.shape[4], kept.device) == (*keys.shape[:2], keys.shape[3], keys.device)
-        for query in kept.split(1, 3)
-    ]
-    store = Store(old.recipe, old.sliding_window, old.reserve, old.latent, blind=True)
-    store.queries = replace(old.queries, entries=entries)
-    store.append(*(pad(x, (0, 0, gone, 0)) for x in (keys, values)))
-    store.settle()
-    store.evict()
-    return store
+    if gone and keys.shape[2] != layer.length - gone:
+        raise ValueError(f"a full sliding window takes {layer.length - gone} tokens, and was assigned {keys.shape[2]}")
+    length, logs = gone + keys.shape[2], _logs(layer, keys)
+    layer.check_room(length - layer.length)
+    layer.forget()
+    sequences = layer.accept(keys, values)
+    sequences.settings.oldest = gone
+    sequences.learn(has_queries=bool(logs), is_blind=True)
+    upkeep([sequences], length)
+    sequences.append(pad(keys, (0, 0, gone, 0)), pad(values, (0, 0, gone, 0)))
+    with bookkeeping(keys.device):
+        for row, log in zip(sequences.rows, logs, strict=False):
+            row.tail.parts.log.copy_(log[:, torch.arange(row.tail.shape.log_size, device=log.device) % log.shape[1]])
+    layer.finish(Observation(length))

@@ -1,0 +1,227 @@
+"""The CPU back end: launchers for the Numba kernels. `backend.Backend` documents them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from turboquant_hf.format.bases import Encoder
+from turboquant_hf.format.layout import KEYS, PAGE, VALUES, Layout, pages_for
+from turboquant_hf.kernels import reference
+from turboquant_hf.kernels.cpu import attention, copying, encoding, simd, vectors
+from turboquant_hf.kernels.cpu.threads import launch
+from turboquant_hf.kernels.tables import (
+    ROW,
+    ROW_WORDS,
+    SPLIT,
+    SPLIT_WORDS,
+    Geometry,
+    Queries,
+    Side,
+    Tables,
+    broadcast_strides,
+    page_addresses,
+    with_dense_vectors,
+)
+
+NAME = "numba"
+FOLLOWS_ADDRESSES = True
+IS_ASYNCHRONOUS = False
+
+_MOST_QUERIES = 4  # 16 accumulators, which is half the registers
+_MOST_PAGES = 32  # a split's scores stay in L2
+# Enough pages for efficient matrix products, few enough that the float32 copy stays in cache.
+_DEQUANTIZED_PAGES = 16
+
+
+def serves(side: Side) -> bool:
+    is_scalar = not side.layout or side.layout.method.is_scalar
+    return is_scalar and side.dtype in (torch.float32, torch.bfloat16, torch.float16)
+
+
+def prepare(geometry: Geometry, device: torch.device) -> None:
+    """It has none."""
+
+
+def split_pages(head_pages: int) -> int:
+    """Long splits, since each pays for a change of basis, but enough to keep the threads level."""
+    return min(max(head_pages // (4 * torch.get_num_threads()), 4), _MOST_PAGES)
+
+
+def outruns_sdpa(packed: int, exact: int) -> bool:
+    """It does on packed tokens, given wide vectors alone."""
+    return packed >= 4 * exact and simd.host_lanes() == 16 and not simd.host_has_matrix_units()
+
+
+def _block(queries: int) -> int:
+    """The smallest block that covers them in the fewest passes over the pages."""
+    return -(-queries // -(-queries // _MOST_QUERIES))
+
+
+def _tokens(*tensors: Tensor) -> np.ndarray:
+    def fields(x: Tensor) -> tuple[int, ...]:
+        strides = (stride * x.itemsize for stride in broadcast_strides(x))
+        return x.data_ptr(), x.shape[1], x.shape[2], x.shape[3] * x.itemsize, *strides
+
+    return np.array([fields(x) for x in tensors], copying.TOKENS)
+
+
+def append(tables: Tables, keys: Tensor, values: Tensor, starts: Tensor | None) -> None:
+    keys, values = with_dense_vectors(keys), with_dense_vectors(values)
+    address = 0 if starts is None else starts.data_ptr()
+    copying.append(tables.table.data_ptr(), tables.lengths.numpy(), _tokens(keys, values), address)
+
+
+@cache
+def _routines(geometry: Geometry, block: int, has_pages: bool, lanes: int) -> np.ndarray:
+    def of(side: Side, dense: simd.Routine, page: simd.Routine) -> attention.Routines:
+        routines = attention.Routines(side.width, side.dtype.itemsize, dense(side.dtype, side.width, block))
+        if not (has_pages and (layout := side.layout)):
+            return routines
+        on_page, bfloat16 = page(layout, block, lanes), dense(torch.bfloat16, layout.padded, block)
+        return routines._replace(
+            padded=layout.padded, columns=layout.columns, lanes=lanes, page=on_page, bfloat16=bfloat16
+        )
+
+    keys, values = geometry.sides
+    sides = [of(keys, simd.dense_dots, simd.score_page), of(values, simd.dense_sums, simd.sum_page)]
+    return np.array(sides, attention.ROUTINES)
+
+
+def _run(mode: int, tables: Tables, queries: Queries, side: int, out: Tensor) -> Tensor:
+    floats, mask, geometry = queries.vectors.float().contiguous(), queries.mask, tables.geometry
+    heads = geometry.sides[side].heads
+    group = floats.shape[1] // heads
+    block = _block(max(group * (floats.shape[2] if queries.starts is None else queries.tokens), 1))
+    call = attention.Call(
+        mode=mode,
+        table=tables.table.data_ptr(),
+        lengths=tables.lengths.data_ptr(),
+        lengths_stride=tables.lengths.stride(0),
+        rows=tables.extent.rows,
+        heads=heads,
+        sliding_window=geometry.sliding_window,
+        vectors=floats.data_ptr(),
+        out=out.data_ptr(),
+        group=group,
+        queries=floats.shape[2],
+        block=block,
+        tokens=queries.tokens,
+        origin=queries.origin,
+        size=queries.size,
+        notes=queries.notes,
+        starts=0 if queries.starts is None else queries.starts.data_ptr(),
+    )
+    if mask is not None:
+        is_bool = mask.dtype == torch.bool
+        mask = with_dense_vectors(mask if is_bool else mask.float())
+        row, head, query = (stride * mask.itemsize for stride in broadcast_strides(mask))
+        call = call._replace(mask=mask.data_ptr(), mask_is_bool=is_bool, mask_row=row, mask_head=head, mask_query=query)
+    routines = _routines(geometry, block, tables.extent.splits > 0, simd.host_lanes())
+    launch(attention.attend, np.array([call], attention.CALL), routines, float(queries.scale))
+    return out.to(queries.vectors.dtype)
+
+
+def _values_for(tables: Tables, queries: Queries) -> Tensor:
+    return queries.vectors.new_empty(
+        *queries.vectors.shape[:3], tables.geometry.sides[VALUES].width, dtype=torch.float32
+    )
+
+
+def attend(tables: Tables, queries: Queries) -> Tensor:
+    return _run(attention.ATTEND, tables, queries, KEYS, _values_for(tables, queries))
+
+
+def logits(tables: Tables, queries: Queries) -> Tensor:
+    out = queries.vectors.new_zeros(*queries.vectors.shape[:3], queries.size, dtype=torch.float32)
+    return _run(attention.LOGITS, tables, queries, KEYS, out)
+
+
+def weighted_sum(tables: Tables, weights: Queries) -> Tensor:
+    return _run(attention.WEIGHTED_SUM, tables, weights, VALUES, _values_for(tables, weights))
+
+
+def _stretches(splits: np.ndarray, side: int) -> Iterator[tuple[np.ndarray, int]]:
+    """Splits joined for as long as their row and frame stay the same: the first of each, and the count of pages."""
+    frames, first, pages = splits["frames"][:, side], 0, splits["pages"].tolist()
+    joins = ((splits["row"][1:] == splits["row"][:-1]) & (frames[1:] == frames[:-1])).tolist()
+    for index, goes_on in enumerate([*joins, False][: len(splits)]):
+        if not goes_on or sum(pages[first : index + 2]) > _DEQUANTIZED_PAGES:
+            yield splits[first : first + 1], sum(pages[first : index + 1])
+            first = index + 1
+
+
+def dequantize(tables: Tables, side: int, origin: int, first_head: int, out: Tensor) -> None:
+    """The change of basis is a plain matrix product, which BLAS does best."""
+    (count, heads, size, width), address, words = out.shape, tables.table.data_ptr(), tables.table.numpy()
+    rows, splits = words[: count * ROW_WORDS].view(ROW), words[count * ROW_WORDS :]
+    splits = splits[: rows["splits"].sum() * SPLIT_WORDS].view(SPLIT)
+    for split, pages in _stretches(splits, side) if (layout := tables.geometry.sides[side].layout) else ():
+        assert layout
+        row, start = int(split["row"][0]), int(split["page"][0]) * PAGE
+        low, high = max(start, origin), min(start + pages * PAGE, int(rows["end"][row]), origin + size)
+        if low < high:
+            shapes = (layout.columns, pages * PAGE), (layout.columns, layout.padded), (pages, layout.padded)
+            levels, bases, means = parts = [out.new_empty(heads, *shape, dtype=torch.float32) for shape in shapes]
+            routine = simd.unpack_page(layout, simd.host_lanes())
+            copying.unpack(routine, address, split, side, first_head, *(part.numpy() for part in parts))
+            block = levels.mT @ bases[..., :width]
+            block.unflatten(1, (-1, PAGE)).add_(means[:, :, None, :width])
+            out[row, :, low - origin : high - origin] = block[:, low - start : high - start]
+    copying.copy_exact(address, tables.lengths.numpy(), side, origin, first_head, _tokens(out))
+
+
+def quantize(layout: Layout, z: Tensor, encoder: Encoder) -> Tensor:
+    z = z.contiguous()
+    words = z.new_zeros(pages_for(z.shape[2]), *z.shape[:2], layout.rows, PAGE, dtype=torch.int16)
+    importance = encoder.importance.expand(*z.shape[:2], -1).flatten(0, 1).contiguous().numpy()
+
+    def pack(source: Tensor, plan: np.ndarray, gain: float) -> None:
+        arrays = (source.flatten(0, 1).numpy(), plan, layout.levels, importance)
+        launch(encoding.quantize, *arrays, gain, words.flatten(1, 2).numpy())
+
+    pack(z, layout.chunk_plan, 0.0 if layout.unbiased else 1.0)
+    if encoder.projection is not None:
+        # A sketch is a one-bit quantization of the projected residual, once that has the residual's norm.
+        sketch, projected = layout.groups[-1], z @ encoder.projection
+        projected *= z.norm(dim=-1, keepdim=True) / projected.norm(dim=-1, keepdim=True).clamp_min(1e-30)
+        plan = [(1, sketch.row + chunk, sketch.scale_row, sketch.table) for chunk in range(sketch.chunks)]
+        pack(projected, np.array(plan, dtype=np.int32), math.sqrt(math.pi / 2 / layout.padded))
+    return words
+
+
+def encode(layout: Layout, vectors: Tensor, means: Tensor, encoder: Encoder) -> Tensor:
+    return quantize(layout, reference.transform(vectors, means, encoder), encoder)
+
+
+def unpack(layout: Layout, slab: Tensor) -> Tensor:
+    out = slab.new_empty(layout.columns, len(slab) * PAGE, dtype=torch.float32)
+    vectors.unpack(simd.unpack_page(layout, simd.host_lanes()), slab.numpy(), out.numpy())
+    return out.mT
+
+
+def _blocks(x: Tensor, width: int) -> Tensor:
+    """[n, at most width] to [blocks, block, width]."""
+    block = _block(len(x))
+    return pad(x.float(), (0, width - x.shape[1], 0, -len(x) % block)).contiguous().view(-1, block, width)
+
+
+def score(layout: Layout, slabs: Sequence[Tensor], count: int, coded: Tensor) -> Tensor:
+    pages, blocks = page_addresses(slabs), _blocks(coded, layout.columns)
+    out = blocks.new_empty(*blocks.shape[:2], len(pages) * PAGE)
+    routine = simd.score_page(layout, blocks.shape[1], simd.host_lanes())
+    launch(vectors.score, routine, pages, split_pages(len(pages)), blocks.numpy(), out.numpy())
+    return out.flatten(0, 1)[: len(coded), :count]
+
+
+def accumulate(layout: Layout, slabs: Sequence[Tensor], weights: Tensor) -> Tensor:
+    pages, lanes = page_addresses(slabs), simd.host_lanes()
+    blocks, step = _blocks(weights, len(pages) * PAGE), split_pages(len(pages))
+    out = blocks.new_empty(-(-len(pages) // step), *blocks.shape[:2], layout.columns)
+    routine = simd.sum_page(layout, blocks.shape[1], lanes)
+    launch(vectors.accumulate, routine, lanes, pages, step, blocks.numpy(), out.numpy())
+    return out.sum(0).flatten(0, 1)[: len(weights)]

@@ -1,0 +1,93 @@
+"""Numba kernels that move tokens: into the windows, and out of a layer for dequantizing."""
+
+import numpy as np
+
+from turboquant_hf.format.layout import PAGE
+from turboquant_hf.format.notes import UNSEEN
+from turboquant_hf.kernels.cpu.intrinsics import copy_bytes, pointer, record_at, run
+from turboquant_hf.kernels.cpu.jit import kernel
+from turboquant_hf.kernels.cpu.loops import Array, Record, from_bfloat16
+from turboquant_hf.kernels.tables import ENTRY, ROW, SPLIT, record
+
+ROW_BYTES, SPLIT_BYTES, ENTRY_BYTES = ROW.itemsize, SPLIT.itemsize, ENTRY.itemsize
+# A tensor [rows, heads, tokens, width]. Sizes and strides are in bytes.
+TOKENS = record("data", "heads", "count", "size", "row_stride", "head_stride", "token_stride")
+
+
+@kernel
+def row_of(table: int, row: int) -> Record:
+    return record_at(table + row * ROW_BYTES, ROW)
+
+
+@kernel
+def split_of(table: int, rows: int, index: int) -> Record:
+    return record_at(table + rows * ROW_BYTES + index * SPLIT_BYTES, SPLIT)
+
+
+@kernel
+def entry_of(table: int, split: Record, page: int, side: int) -> Record:
+    return record_at(table + 8 * split.entries + (2 * page + side) * ENTRY_BYTES, ENTRY)
+
+
+@kernel
+def append(table: int, lengths: Array, sources: Array, starts: int) -> None:
+    """`sources` holds the TOKENS of keys and of values, and `starts` is an address or 0."""
+    for index in range(len(lengths)):
+        row, length, first, count = row_of(table, index), lengths[index, 0], 0, sources[0].count
+        if starts:
+            first = pointer(starts, np.int64)[index]
+            count = pointer(starts, np.int64)[index + 1] - first
+        fitting = min(count, row.limit - length)
+        for side in range(2):
+            source, window = sources[side], row.windows[side]
+            for head in range(source.heads):
+                slot = head * window.slots + window.pinned + length - window.start
+                vectors = source.data + index * source.row_stride + head * source.head_stride
+                for token in range(fitting):
+                    vector = vectors + (first + token) * source.token_stride
+                    copy_bytes(window.tokens + (slot + token) * source.size, vector, source.size)
+        for token in range(fitting if row.marks else 0):
+            pointer(row.marks, np.int16)[length - row.end + token] = UNSEEN
+        lengths[index] += count
+
+
+@kernel
+def copy_exact(table: int, lengths: Array, side: int, origin: int, first_head: int, targets: Array) -> None:
+    """Write pinned and recent tokens in their places in the TOKENS of `targets`."""
+    out = targets[0]
+    for index in range(len(lengths)):
+        row = row_of(table, index)
+        window, length = row.windows[side], min(lengths[index, 0], row.limit)
+        for head in range(out.heads):
+            pins = pointer(row.pins + 4 * (first_head + head) * window.pinned, np.int32)
+            vectors = out.data + index * out.row_stride + head * out.head_stride
+            for slot in range(window.pinned + length - window.start):
+                position = pins[slot] if slot < window.pinned else window.start + slot - window.pinned
+                if origin <= position < origin + out.count:
+                    target = vectors + (position - origin) * out.token_stride
+                    copy_bytes(target, window.tokens + ((first_head + head) * window.slots + slot) * out.size, out.size)
+                    if lengths[index, 0] > row.limit:
+                        pointer(target + out.size - 2, np.int16)[0] = 0x7FFF  # NaN, in any float
+
+
+@kernel
+def unpack(
+    routine: int, table: int, splits: Array, side: int, first_head: int, levels: Array, bases: Array, means: Array
+) -> None:
+    """The parts of the pages from `splits[0]` on, in float32.
+
+    They are [heads, columns, tokens], [heads, columns, padded] and [heads, pages, padded].
+    """
+    split, (heads, pages, padded) = splits[0], means.shape
+    frame = split.frames[side]
+    for head in range(heads):
+        basis, target = pointer(frame.basis + (first_head + head) * frame.basis_stride, np.uint16), bases[head].ravel()
+        for i in range(len(target)):
+            target[i] = from_bfloat16(basis[i])
+        for page in range(pages):
+            entry = entry_of(table, split, page, side)
+            codes = entry.codes + (first_head + head) * frame.codes_stride
+            run(routine, codes, 0, 0, levels[head].ctypes.data + 4 * PAGE * page, levels.shape[2])
+            mean = pointer(entry.mean + 2 * (first_head + head) * padded, np.uint16)
+            for i in range(padded):
+                means[head, page, i] = from_bfloat16(mean[i])

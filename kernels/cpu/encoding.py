@@ -1,0 +1,94 @@
+"""Quantizing and packing on the CPU, in Numba. Tokens are innermost, so every loop vectorises."""
+
+import numpy as np
+
+from turboquant_hf.format.layout import CHUNK, PAGE
+from turboquant_hf.kernels.cpu.jit import kernel
+from turboquant_hf.kernels.cpu.loops import Array, f32, from_bfloat16, take, to_bfloat16
+from turboquant_hf.kernels.cpu.threads import Team, in_parallel
+
+
+@kernel
+def _quantize_coordinate(z: Array, inverse: Array, levels: Array, codes: Array, decoded: Array) -> None:
+    """The nearest level to each `z * inverse`, by counting the edges below it."""
+    count = len(codes)
+    for t in range(count):
+        codes[t], decoded[t] = 0, levels[0]
+    for index in range(1, len(levels)):
+        level = levels[index]
+        edge = (levels[index - 1] + level) * f32(0.5)
+        for t in range(count):
+            above = z[t] * inverse[t] > edge
+            codes[t] += above
+            decoded[t] = level if above else decoded[t]
+
+
+@kernel
+def _quantize_page(source: Array, plan: Array, levels: Array, importance: Array, gain: float, page: Array) -> None:
+    """Pack `source`, [tokens, padded], into a page, and leave the residual in its place.
+
+    The scale is the unbiased one where `gain` is 0, and otherwise `gain` times the root mean square.
+    """
+    count, width = source.shape
+    z, decoded = np.ascontiguousarray(source.T), np.empty((width, count), f32)
+    codes, stream = np.empty(count, np.int32), np.empty(count, np.int32)
+    first = 0
+    while first < len(plan):
+        scale_row, stop = plan[first, 2], first + 1
+        while stop < len(plan) and plan[stop, 2] == scale_row:
+            stop += 1
+        columns = range(first * CHUNK, stop * CHUNK)
+        scale, energy, overlap = np.zeros(count, f32), np.zeros(count, f32), np.zeros(count, f32)
+        for c in columns:
+            for t in range(count):
+                scale[t] += z[c, t] * z[c, t]
+        inverse = np.empty(count, f32)
+        for t in range(count):
+            scale[t] = np.sqrt(scale[t] / f32(len(columns)))
+            inverse[t] = f32(1) / max(scale[t], f32(1e-30))
+
+        for c in columns:
+            bits, row, _, table = plan[c // CHUNK]
+            _quantize_coordinate(z[c], inverse, levels[table : table + (1 << bits)], codes, decoded[c])
+            word, place = divmod(c % CHUNK * bits, 16)
+            weight = importance[c]
+            for t in range(count):
+                stream[t] = (stream[t] if place else 0) | (codes[t] << np.int32(place))
+                energy[t] += weight * z[c, t] * z[c, t]
+                overlap[t] += weight * z[c, t] * decoded[c, t]
+            if place + bits >= 16:
+                out = page[row + word]
+                for t in range(count):
+                    out[t] = stream[t]
+                    stream[t] >>= 16
+
+        for t in range(count):
+            value = scale[t] * f32(gain) if gain else energy[t] / max(overlap[t], f32(1e-30))
+            page[scale_row, t] = rounded = to_bfloat16(value)
+            scale[t] = from_bfloat16(rounded)
+        for t in range(0 if gain == 0 else count):
+            for c in columns:
+                source[t, c] -= scale[t] * decoded[c, t]
+        first = stop
+
+
+@kernel
+def _quantize_pages(
+    counter: Array, z: Array, plan: Array, levels: Array, importance: Array, gain: float, words: Array
+) -> None:
+    pages, heads = words.shape[:2]
+    item = take(counter)
+    while item < pages * heads:
+        page, head = item // heads, item % heads
+        _quantize_page(
+            z[head, page * PAGE : (page + 1) * PAGE], plan, levels, importance[head], gain, words[page, head]
+        )
+        item = take(counter)
+
+
+@kernel
+def quantize(
+    team: Team, counter: Array, z: Array, plan: Array, levels: Array, importance: Array, gain: float, words: Array
+) -> None:
+    """Pack z [heads, tokens, padded] into words [pages, heads, rows, PAGE]."""
+    in_parallel(team, _quantize_pages, (counter, z, plan, levels, importance, gain, words))

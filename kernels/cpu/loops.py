@@ -1,0 +1,93 @@
+"""What the Numba kernels have in common."""
+
+from typing import Any
+
+import numpy as np
+
+from turboquant_hf.format.layout import PAGE
+from turboquant_hf.kernels.cpu.intrinsics import bits_of_float, fetch_add, float_from_bits, run
+from turboquant_hf.kernels.cpu.jit import kernel
+
+Array = np.ndarray
+Record = Any
+f32 = np.float32
+
+
+@kernel
+def take(counter: Array) -> int:
+    """A number that no other thread gets from the int64 at `counter[0]`."""
+    return fetch_add(np.int64(counter.ctypes.data))
+
+
+@kernel
+def scratch(count: int) -> Array:
+    """Floats that start on a cache line."""
+    raw = np.empty(count + 16, f32)
+    skip = (-np.int64(raw.ctypes.data) % 64) // 4
+    return raw[skip : skip + count]
+
+
+@kernel
+def exponentiate(scores: Array) -> tuple[Any, Any]:
+    """Replace scores by exp(score - their maximum). Returns that maximum and the new sum."""
+    # Integer maxima vectorise, and float maxima that respect NaN do not.
+    highest = np.int32(-0x7F800001)  # minus infinity
+    for i in range(len(scores)):
+        bits = bits_of_float(scores[i])
+        highest = max(highest, np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF)))
+    peak = float_from_bits(np.int32(highest ^ ((highest >> 31) & 0x7FFFFFFF)))
+    shift = f32(0) if peak == -np.inf else peak
+    total = f32(0)
+    for i in range(len(scores)):
+        # Weights under 2^-60 become zero, before they can turn into slow denormals.
+        x = (scores[i] - shift) * f32(1.442695041)
+        whole = np.rint(x if x > f32(-60) else f32(-60))
+        t = (x - whole) * f32(0.693147181)
+        series = f32(1 / 6) + t * (f32(1 / 24) + t * (f32(1 / 120) + t * f32(1 / 720)))
+        series = f32(1) + t * (f32(1) + t * (f32(1 / 2) + t * series))
+        power = float_from_bits(np.int32((np.int32(whole) + 127) << 23))
+        weight = f32(0) if x < f32(-60) else series * power
+        scores[i] = weight
+        total += weight
+    return peak, total
+
+
+@kernel
+def to_bfloat16(value: float) -> int:
+    """The bits of a float32, rounded to nearest."""
+    bits = bits_of_float(value)
+    return (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 if value == value else 0x7FC0
+
+
+@kernel
+def from_bfloat16(bits: int) -> float:
+    return float_from_bits(np.int32(np.int32(bits) << 16))
+
+
+@kernel
+def score_pages(routine: int, pages: Array, coded: int, scores: int, stride: int) -> None:
+    """Add the products of coded queries with the pages at these addresses to rows of scores."""
+    for i in range(len(pages)):
+        run(routine, pages[i], pages[min(i + 1, len(pages) - 1)], coded, scores + 4 * PAGE * i, stride)
+
+
+@kernel
+def sum_pages(routine: int, lane_count: int, pages: Array, weights: int, stride: int, out: Array) -> None:
+    """The weighted sums of those pages' scaled levels, into `out`, which is [rows * columns]."""
+    lanes = scratch(len(out) * lane_count)
+    lanes[:] = 0
+    for i in range(len(pages)):
+        run(routine, pages[i], pages[min(i + 1, len(pages) - 1)], weights + 4 * PAGE * i, lanes.ctypes.data, stride)
+    # Folding by a constant factor lets LLVM vectorise across the sums.
+    size = len(lanes)
+    while size > len(out):
+        folded = np.empty(size // (4 if size >= 4 * len(out) else 2), f32)
+        if size == 4 * len(folded):
+            for i in range(len(folded)):
+                folded[i] = lanes[4 * i] + lanes[4 * i + 1] + lanes[4 * i + 2] + lanes[4 * i + 3]
+        else:
+            for i in range(len(folded)):
+                folded[i] = lanes[2 * i] + lanes[2 * i + 1]
+        lanes, size = folded, len(folded)
+    for i in range(size):
+        out[i] = lanes[i]

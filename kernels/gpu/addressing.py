@@ -1,0 +1,210 @@
+"""Triton helpers that read a layer's table, and find a program's queries."""
+
+from typing import NamedTuple
+
+import numpy as np
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from turboquant_hf.format import layout
+from turboquant_hf.kernels import tables
+from turboquant_hf.kernels.gpu.codes import PAGE
+
+
+def _places(kind: np.dtype, names: str) -> list[tl.constexpr]:
+    return [tl.constexpr(kind.fields[name][1] // 8) for name in names.split()]  # type: ignore[index]
+
+
+# Where each field of `kernels.tables` is in its record.
+END, LIMIT, FIRST_SPLIT, SPLITS, PINS, MARKS, LOG, LOG_SIZE, WINDOWS = _places(
+    tables.ROW, "end limit first_split splits pins marks log log_size windows"
+)
+TOKENS, SLOTS, PINNED, START = _places(tables.WINDOW, "tokens slots pinned start")
+OWNER, FIRST_PAGE, PAGES, ENTRIES, FRAMES = _places(tables.SPLIT, "row page pages entries frames")
+BASIS, BASIS_STRIDE, CODES_STRIDE = _places(tables.FRAME, "basis basis_stride codes_stride")
+CODES, MEAN = _places(tables.ENTRY, "codes mean")
+ROW_WORDS, WINDOW_WORDS, SPLIT_WORDS, FRAME_WORDS, ENTRY_WORDS = (
+    tl.constexpr(kind.itemsize // 8) for kind in (tables.ROW, tables.WINDOW, tables.SPLIT, tables.FRAME, tables.ENTRY)
+)
+KEYS, VALUES = tl.constexpr(layout.KEYS), tl.constexpr(layout.VALUES)
+# Pins that are compared at once.
+PIN_TILE = tl.constexpr(16)
+
+
+class Layer(NamedTuple):
+    table: Tensor
+    lengths: Tensor  # [rows, heads] int64
+    rows: int
+    heads: int
+
+
+class Call(NamedTuple):
+    """The numbers of a `tables.Queries`."""
+
+    group: int  # query heads for each KV head
+    queries: int
+    tokens: int
+    origin: int
+    size: int
+    sliding_window: int
+    notes: int
+
+
+class Shape(NamedTuple):
+    """What a launch is compiled for, besides the layouts. It has both sides alike where it reads only one."""
+
+    key_width: int
+    value_width: int
+    key_tile: int  # the widths, rounded up to powers of two
+    value_tile: int
+    key_dtype: tl.dtype
+    value_dtype: tl.dtype
+    block: int  # queries a program
+    tokens: int  # exact tokens a step
+    one_mask_row: bool
+    precision: str  # of float32 products
+
+
+class Work(NamedTuple):
+    """A program's part of a call. The grid is (splits or rows, heads, blocks of queries)."""
+
+    record: tl.tensor  # its row's
+    row: tl.tensor
+    head: tl.tensor
+    length: tl.tensor
+    tokens: tl.tensor  # the row's new ones
+    queries: tl.tensor  # the row's, for each query head
+    skipped: tl.tensor  # other rows' before them
+    mine: tl.tensor  # [block], among the head's `group * queries`. Spare ones repeat the last, and so need no mask.
+    is_idle: tl.tensor
+
+
+@triton.jit
+def my_work(layer: tl.tuple, call: tl.tuple, starts: tl.tensor, row: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+    head, first = tl.program_id(1).to(tl.int64), tl.program_id(2) * BLOCK
+    if starts is None:
+        skipped, queries, tokens = tl.full((), 0, tl.int32), call.queries, call.tokens
+    else:
+        skipped = tl.load(starts + row).to(tl.int32)
+        queries = tl.load(starts + row + 1).to(tl.int32) - skipped
+        tokens = queries
+    length = tl.load(layer.lengths + row * layer.heads).to(tl.int32)
+    count = call.group * queries
+    mine = tl.minimum(first + tl.arange(0, BLOCK), count - 1)
+    return Work(layer.table + row * ROW_WORDS, row, head, length, tokens, queries, skipped, mine, first >= count)
+
+
+@triton.jit
+def vectors_of(tensor: tl.tuple, call: tl.tuple, work: tl.tuple, which: tl.tensor) -> tl.tensor:
+    """Where some of a head's queries start, in a tensor shaped as `Queries.vectors`."""
+    query_head, query = work.head * call.group + which // work.queries, work.skipped + which % work.queries
+    offsets = work.row * tensor.strides[0] + query_head * tensor.strides[1] + query.to(tl.int64) * tensor.strides[2]
+    return tensor.data + offsets
+
+
+@triton.jit
+def aligned(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return tl.multiple_of(address.to(tl.pointer_type(DTYPE)), 16)
+
+
+@triton.jit
+def my_split(layer: tl.tuple) -> tl.tensor:
+    return layer.table + layer.rows * ROW_WORDS + tl.program_id(0) * SPLIT_WORDS
+
+
+@triton.jit
+def pages_of(layer: tl.tuple, split: tl.tensor) -> tl.tuple:
+    """The first page's entries, its position, and the position at which the split's tokens stop."""
+    start = tl.load(split + FIRST_PAGE).to(tl.int32) * PAGE
+    end = tl.load(layer.table + tl.load(split + OWNER) * ROW_WORDS + END).to(tl.int32)
+    return (
+        layer.table + tl.load(split + ENTRIES),
+        start,
+        tl.minimum(start + tl.load(split + PAGES).to(tl.int32) * PAGE, end),
+    )
+
+
+@triton.jit
+def frame_of(split: tl.tensor, head: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
+    """A head's basis, and how far into each page its codes are."""
+    frame = split + FRAMES + SIDE * FRAME_WORDS
+    basis = aligned(tl.load(frame + BASIS) + head * tl.load(frame + BASIS_STRIDE), tl.bfloat16)
+    return basis, (head * tl.load(frame + CODES_STRIDE)).to(tl.int32)
+
+
+@triton.jit
+def codes_of(entries: tl.tensor, offset: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
+    return aligned(tl.load(entries + SIDE * ENTRY_WORDS + CODES) + offset, tl.uint32)
+
+
+@triton.jit
+def mean_of(entries: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr, SIDE: tl.constexpr) -> tl.tensor:
+    return aligned(tl.load(entries + SIDE * ENTRY_WORDS + MEAN) + head * ((WIDTH + 15) // 16 * 32), tl.bfloat16)
+
+
+@triton.jit
+def next_page(entries: tl.tensor) -> tl.tensor:
+    return entries + 2 * ENTRY_WORDS
+
+
+@triton.jit
+def pins_of(record: tl.tensor, head: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
+    count = tl.load(record + WINDOWS + SIDE * WINDOW_WORDS + PINNED).to(tl.int32)
+    return tl.load(record + PINS).to(tl.pointer_type(tl.int32)) + head * count, count
+
+
+@triton.jit
+def is_pinned(record: tl.tensor, head: tl.tensor, start: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
+    """[PAGE], for the page at this position. The pins become a bit mask, so no thread compares them all.
+
+    Their count is read at run time, since it grows with a row's documents, and a replay compiles nothing.
+    """
+    pins, count = pins_of(record, head, SIDE)
+    masks, first = tl.zeros((PAGE // 32,), tl.int32), 0
+    while first < count:
+        index = tl.arange(0, PIN_TILE) + first
+        slots = (tl.load(pins + index, index < count, other=-1) - start)[None, :]
+        bits = tl.full((1, PIN_TILE), 1, tl.int32) << (slots & 31)
+        masks += tl.sum(tl.where(slots >> 5 == tl.arange(0, PAGE // 32)[:, None], bits, 0), 1)
+        first += PIN_TILE
+    return tl.reshape((masks[:, None] >> tl.arange(0, 32)[None, :]) & 1, (PAGE,)) != 0
+
+
+@triton.jit
+def window_of(
+    record: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr, DTYPE: tl.constexpr, SIDE: tl.constexpr
+) -> tl.tuple:
+    """A head's exact tokens, and the position that slot 0 would have if pins were recent tokens."""
+    window = record + WINDOWS + SIDE * WINDOW_WORDS
+    tokens = aligned(tl.load(window + TOKENS), DTYPE) + head * tl.load(window + SLOTS) * WIDTH
+    return tokens, (tl.load(window + START) - tl.load(window + PINNED)).to(tl.int32)
+
+
+@triton.jit
+def slots_in_use(record: tl.tensor, length: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
+    window = record + WINDOWS + SIDE * WINDOW_WORDS
+    return (tl.minimum(length, tl.load(record + LIMIT)) - tl.load(window + START) + tl.load(window + PINNED)).to(
+        tl.int32
+    )
+
+
+@triton.jit
+def load_exact(
+    record: tl.tensor,
+    head: tl.tensor,
+    length: tl.tensor,
+    slots: tl.tensor,
+    channels: tl.tensor,
+    WIDTH: tl.constexpr,
+    DTYPE: tl.constexpr,
+    SIDE: tl.constexpr,
+) -> tl.tuple:
+    """Some slots' positions, or -1, and their tokens in float32: zero where unused, and NaN in a row past its limit."""
+    tokens, shift = window_of(record, head, WIDTH, DTYPE, SIDE)
+    pins, count = pins_of(record, head, SIDE)
+    positions = tl.where(slots < count, tl.load(pins + slots, slots < count, other=-1), slots + shift)
+    positions = tl.where(slots < slots_in_use(record, length, SIDE), positions, -1)
+    wanted = (positions >= 0)[:, None] & (channels < WIDTH)[None, :]
+    tile = tl.load(tokens + slots.to(tl.int64)[:, None] * WIDTH + channels[None, :], wanted, other=0.0).to(tl.float32)
+    return positions, tl.where(length > tl.load(record + LIMIT), float("nan"), tile)

@@ -1,0 +1,1 @@
+"""What the bytes mean: codebooks, rotations, layouts and the methods."""

@@ -1,0 +1,64 @@
+"""Statistics of vectors."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from turboquant_hf.format.layout import PAGE, padded
+
+SHRINKAGE = 0.02
+_FLOOR = 1e-6
+
+
+def toward_diagonal(matrix: Tensor, share: Tensor | float) -> Tensor:
+    return torch.lerp(matrix, matrix.diagonal(dim1=2, dim2=3).diag_embed(), share)
+
+
+class Sample(NamedTuple):
+    vectors: Tensor  # [batch, heads, n, width]
+    valid: Tensor  # [batch, n]: which of them count
+
+
+class Moment(NamedTuple):
+    """The mean of x x^T over some vectors."""
+
+    matrix: Tensor  # [batch, heads, width, width] float32
+    samples: Tensor  # [batch, 1, 1, 1] float32
+
+    @classmethod
+    def of(cls, sample: Sample) -> Self:
+        vectors = sample.vectors.float().where(sample.valid[:, None, :, None], 0)
+        count = sample.valid.sum(-1).float()[:, None, None, None]
+        return cls(vectors.mT @ vectors / count.clamp_min(1), count)
+
+    def conditioned(self) -> Tensor:
+        """Scaled to a mean diagonal of 1 and shrunk toward that diagonal, the more the fewer vectors it rests on.
+
+        It is always positive definite: without usable vectors it is the identity.
+        """
+        width = self.matrix.shape[-1]
+        size = self.matrix.diagonal(dim1=2, dim2=3).mean(-1)[..., None, None]
+        identity = torch.eye(width, device=size.device, dtype=torch.float32)
+        scarcity = (width / (width + 4 * self.samples)) ** 2
+        shrunk = toward_diagonal(self.matrix / size, (SHRINKAGE + scarcity).clamp_max(1))
+        return (shrunk + (_FLOOR + scarcity**3) * identity).where((size > 1e-30) & size.isfinite(), identity)
+
+
+def mean(vectors: Tensor, valid: Tensor) -> Tensor:
+    """[batch, heads, ..., padded] in bf16, of vectors [batch, heads, ..., n, width] that are `valid`."""
+    shares = (valid.float() / valid.sum(-1, keepdim=True).clamp_min(1))[:, None, ..., None, :]
+    # A NaN stays in its own token's scale, where it cannot spoil other tokens.
+    means = (shares @ vectors.float())[..., 0, :].nan_to_num(0, 0, 0)
+    return torch.nn.functional.pad(means, (0, padded(means.shape[-1]) - means.shape[-1])).bfloat16()
+
+
+def page_covariance(sample: Sample, most: int) -> Moment:
+    """Around each page's mean, from about `most` of the vectors [batch, heads, pages * PAGE, width]."""
+    vectors, valid = sample
+    count = max(vectors.shape[2] // PAGE, 1)
+    stride = -(-count * PAGE // most)
+    vectors = vectors.unflatten(2, (count, -1))[:, :, :, ::stride].float()
+    valid = valid.unflatten(1, (count, -1))[:, :, ::stride]
+    centred = vectors - mean(vectors, valid)[..., None, : vectors.shape[-1]].float()
+    return Moment.of(Sample(centred.flatten(2, 3), valid.flatten(1)))

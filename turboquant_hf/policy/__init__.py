@@ -1,0 +1,1 @@
+"""Pure decisions: when to pack and to refit, what to pin, and which tokens count."""

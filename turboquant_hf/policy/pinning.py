@@ -1,0 +1,66 @@
+"""Which packed tokens also stay exact.
+
+A few tokens draw most of a head's attention, and not only the first ones. Their rounding error
+averages with no other's, so it is most of a cache's loss.
+
+The candidates are the tokens pinned so far, then those that are about to be packed.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from turboquant_hf.format.moments import Sample
+
+# A sequence's first tokens are attention sinks in most models, and are always pinned.
+FIRST_TOKENS = 4
+# Each further document in a row has sinks of its own, and brings as many pins, up to this total.
+MOST_PINS = 256
+# Query vectors a head that pins are chosen by.
+QUERIES = 96
+# Logits computed at once, since a long prompt has many candidates.
+_MOST_LOGITS = 2**23
+
+
+class Pins(NamedTuple):
+    """Each is [batch, heads, pins]."""
+
+    positions: Tensor  # -1 where there were too few tokens to pin
+    sources: Tensor  # where each was among the candidates
+    scores: Tensor
+
+
+def count(pinned: int, sinks: int) -> int:
+    """The pins of a row with so many sinks. Growing by powers of two keeps rows alike, and so in one batch."""
+    if not pinned or sinks <= FIRST_TOKENS:
+        return pinned
+    return min(1 << (pinned + FIRST_TOKENS * (sinks - FIRST_TOKENS) - 1).bit_length(), MOST_PINS)
+
+
+def attention(keys: Tensor, usable: Tensor, queries: Sample) -> Tensor:
+    """The mean weight that each candidate gets, if the scaled queries attend to those that are `usable` alone."""
+    shares = queries.valid[:, None, None].float() / queries.valid.shape[1]
+    step = max(_MOST_LOGITS // (queries.valid.numel() * keys.shape[2]), 1)
+    parts = zip(queries.vectors.split(step, 1), keys.split(step, 1), usable.split(step, 1), strict=True)
+    weights = ((q @ k.float().mT).masked_fill_(~allowed[:, :, None], -1e30).softmax(-1) for q, k, allowed in parts)
+    return torch.cat([shares @ each for each in weights], 1)[:, :, 0].nan_to_num()
+
+
+def quietness(values: Tensor) -> Tensor:
+    """A stand-in for `attention` without queries: heads park attention on tokens with small values."""
+    return (1 / (1 + values.norm(dim=-1).float())).nan_to_num()
+
+
+def choose(positions: Tensor, usable: Tensor, scores: Tensor, earlier: Tensor, is_sink: Tensor, count: int) -> Pins:
+    """The best by a running mean of scores. `is_sink` [batch, new candidates] marks those that always win."""
+    held = earlier.shape[2]
+    scores = torch.cat(
+        [(scores[..., :held] + earlier) / 2, scores[..., held:].masked_fill(is_sink[:, None], torch.inf)], 2
+    )
+    scores, sources = scores.masked_fill(~usable, -torch.inf).topk(min(count, scores.shape[2]))
+    return Pins(positions.gather(2, sources).masked_fill(scores < 0, -1), sources, scores.clamp_min(0))
+
+
+def gather(vectors: Tensor, index: Tensor) -> Tensor:
+    return vectors.gather(2, index[..., None].expand(-1, -1, -1, vectors.shape[3]))

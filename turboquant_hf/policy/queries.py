@@ -1,0 +1,51 @@
+"""What a call has shown of its queries, and the samples of them that fits and pins are chosen by."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from turboquant_hf.format.moments import Sample
+from turboquant_hf.format.notes import LOG_SPACING, SEEN
+
+
+class Observation(NamedTuple):
+    """How a lockstep call ended."""
+
+    tokens: int
+    queries: Tensor | None = None  # [batch, heads, group, tokens, width]
+    scale: float = 1.0
+    marks: Tensor | None = None  # [batch, the span's last n], if a mask or weights have shown anything
+
+    def is_real(self) -> Tensor:
+        """[batch, tokens]."""
+        assert self.queries is not None
+        if self.marks is None:
+            return self.queries.new_ones(len(self.queries), self.tokens, dtype=torch.bool)
+        return (self.marks[:, -self.tokens :] >= SEEN).expand(len(self.queries), -1)
+
+    def sample(self, rows: list[int], most: int, spread: bool) -> Sample:
+        """About `most` scaled vectors a head: the latest, or from all over the call."""
+        assert self.queries is not None
+        group = self.queries.shape[2]
+        step = max(group * self.tokens // most, 1) if spread else 1
+        chosen = slice((self.tokens - 1) % step, None, step) if spread else slice(-max(most // group, 1), None)
+        vectors, valid = self.queries[:, :, :, chosen][rows], self.is_real()[:, chosen][rows]
+        return Sample(vectors.flatten(2, 3).float() * self.scale, valid.repeat(1, group))
+
+
+def latest_ordinals(length: int, count: int) -> range:
+    """Of the last positions before `length` that the log takes."""
+    stop = -(-length // LOG_SPACING)
+    return range(max(stop - count, 0), stop)
+
+
+def logged(log: Tensor, length: int, most: int) -> Sample:
+    """The latest vectors of logs [batch, heads, size, width] that have reached `length`."""
+    if most < (size := log.shape[2]):
+        log = log.roll(-(latest_ordinals(length, 1).stop % size), 2)[:, :, size - most :]
+    return Sample(log.float(), log[:, 0].any(-1))
+
+
+def joined(first: Sample, second: Sample) -> Sample:
+    return Sample(torch.cat([first.vectors, second.vectors], 2), torch.cat([first.valid, second.valid], 1))

@@ -1,0 +1,57 @@
+"""When a row is packed, in which layouts, and how much room its exact tokens and logged queries get."""
+
+import math
+from collections.abc import Sequence
+
+from turboquant_hf.format.layout import MOST_HEAD_WIDTH, PAGE, Layout
+from turboquant_hf.format.notes import LOG_SPACING
+from turboquant_hf.recipe import Recipe
+
+# A call of at most so many tokens is a step, which the device can take alone. A longer one is a prompt.
+STEP_TOKENS = 16
+# Packing begins at four tokens a channel, within these bounds. Any sooner, a basis would cost more
+# bytes than packing saves, and rest on too few tokens.
+EARLIEST_FIT, LATEST_FIT = 256, 1024
+# Without queries to fit to, rounding error lands where they look. These bits make up for it.
+BLIND_KEY_BITS = 2
+# Query vectors a head that are kept for a fit that is near, and otherwise, to choose pins by.
+FIT_QUERIES, PIN_QUERIES = 256, 32
+
+
+def layouts(
+    recipe: Recipe, heads: Sequence[int], widths: Sequence[int], sliding_window: int, is_latent: bool, is_blind: bool
+) -> tuple[Layout | None, Layout | None]:
+    """For keys and values. None stands for a side that stays exact, as both do where packing could not save memory.
+
+    In latent attention the "keys" are latents, and the "values" RoPE keys.
+    """
+    if not 0 < min(widths) <= max(widths) <= MOST_HEAD_WIDTH or heads[0] != heads[1]:
+        return None, None
+    # A sliding layer may hold two bases for as long as it lives.
+    if sliding_window < max(EARLIEST_FIT, 4 * max(widths), recipe.window + PAGE):
+        return None, None
+    if is_latent and recipe.value_bits != "exact":
+        return recipe.key_layout(widths[0]), recipe.key_layout(widths[1], BLIND_KEY_BITS)
+    return recipe.key_layout(widths[0], BLIND_KEY_BITS * is_blind), recipe.value_layout(widths[1])
+
+
+def packing_length(recipe: Recipe, width: int, end: int) -> int:
+    """The length at which a row that is packed up to `end` packs again."""
+    next_page = (end // PAGE + 1) * PAGE + recipe.window
+    return next_page if end else max(next_page, min(max(4 * width, EARLIEST_FIT), LATEST_FIT))
+
+
+def packing_end(recipe: Recipe, length: int) -> int:
+    return (length - recipe.window) // PAGE * PAGE
+
+
+def slack(tokens: int, is_fixed: bool) -> int:
+    """Room beyond `tokens` in a window that packing does not empty. Replays are interrupted whenever it runs out."""
+    return PAGE if is_fixed else max(tokens // 16, min(tokens // 4, 14), 8)
+
+
+def log_size(recipe: Recipe, is_adaptive: bool, tokens: int, until_fit: float = -math.inf) -> int:
+    """For a row that will have seen so many real `tokens` by its next packing, and is so many from its next fit."""
+    if is_adaptive and until_fit < LOG_SPACING * FIT_QUERIES:
+        return min(tokens // LOG_SPACING + 1, FIT_QUERIES)
+    return PIN_QUERIES if is_adaptive or recipe.pinned else 0

@@ -1,0 +1,1 @@
+"""Where the bytes live: the page pool, the sequences, the packer and saved layers."""

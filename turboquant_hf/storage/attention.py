@@ -1,0 +1,114 @@
+"""Attention over one layer's tokens, by the best route for the call at hand. Each function also names its route."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+from turboquant_hf.format.layout import KEYS, VALUES
+from turboquant_hf.kernels.backend import Backend
+from turboquant_hf.kernels.tables import Queries, Tables
+
+# Beyond this many queries a KV head, attention is bound by arithmetic and not by memory, and
+# dequantizing each head once for the device's own SDPA usually costs less than the packed kernels.
+MOST_PACKED_QUERIES = 64
+
+
+def is_many(tables: Tables, side: int, vectors: Tensor) -> bool:
+    """Fixed tables serve steps, which always take the kernels."""
+    _, heads, count, _ = vectors.shape
+    return heads * count > MOST_PACKED_QUERIES * tables.geometry.sides[side].heads and not tables.is_fixed
+
+
+def dequantize(
+    backend: Backend, tables: Tables, side: int, origin: int, size: int, is_full: bool, heads: range | None = None
+) -> Tensor:
+    """[rows, heads, size, width] in the model's dtype. Unless every row `is_full`, what it does not hold is zero."""
+    count, width, dtype, _ = tables.geometry.sides[side]
+    heads = heads or range(count)
+    out = (tables.table.new_empty if is_full else tables.table.new_zeros)(
+        tables.extent.rows, len(heads), size, width, dtype=dtype
+    )
+    if out.numel():
+        backend.dequantize(tables, side, origin, heads.start, out)
+    return out
+
+
+def _dense(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """SDPA in its fastest form: with each query group folded into the query axis, if the mask allows."""
+    batch, query_heads, queries, _ = query.shape
+    heads = keys.shape[1]
+    keys, values = keys.to(query.dtype), values.to(query.dtype)
+    if mask is not None and mask.storage_offset():  # CUDA's kernels need it aligned
+        mask = mask.clone()
+    if mask is None or mask.shape[1:3] == (1, 1):
+        folded = query.reshape(batch, heads, -1, query.shape[3])
+        return sdpa(folded, keys, values, mask, scale=scale).reshape(batch, query_heads, queries, -1)
+    # `enable_gqa` with a mask would fall back to the kernel that builds every logit.
+    keys, values = (x[:, :, None].expand(-1, -1, query_heads // heads, -1, -1).flatten(1, 2) for x in (keys, values))
+    return sdpa(query, keys, values, mask, scale=scale)
+
+
+def _by_head(backend: Backend, tables: Tables, queries: Queries) -> Tensor:
+    """Of packed tokens only one KV head is ever dense, so chunked prefill keeps the memory saved."""
+    query, mask, heads = queries.vectors, queries.mask, tables.geometry.sides[KEYS].heads
+    if mask is not None and mask.dtype == torch.bool:
+        mask = query.new_full((), -torch.inf).where(~mask, 0)  # once, not inside each call
+    parts = heads if tables.extent.splits else 1
+    masks = mask.chunk(parts, 1) if mask is not None and mask.shape[1] > 1 else [mask] * parts
+    outputs = []
+    for part, (group, group_mask) in enumerate(zip(query.chunk(parts, 1), masks, strict=True)):
+        own = range(part * heads // parts, (part + 1) * heads // parts)
+        keys, values = (
+            dequantize(backend, tables, side, queries.origin, queries.size, True, own) for side in (KEYS, VALUES)
+        )
+        outputs.append(_dense(group, keys, values, group_mask, queries.scale))
+    return torch.cat(outputs, 1)
+
+
+def _in_steps(backend: Backend, tables: Tables, queries: Queries) -> Tensor:
+    """Where only one side is packed."""
+    query, mask = queries.vectors, queries.mask
+    wide = query.to(torch.promote_types(query.dtype, torch.float32))
+    scores = backend.logits(tables, queries._replace(vectors=wide, mask=None)) * queries.scale
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    weights = scores.softmax(-1).masked_fill(scores.amax(-1, keepdim=True) == -torch.inf, 0)
+    return backend.weighted_sum(tables, queries._replace(vectors=weights, mask=None, notes=False)).to(query.dtype)
+
+
+def is_direct(tables: Tables, query: Tensor) -> bool:
+    """Whether a lockstep call is one for `Backend.attend` as it is."""
+    return tables.geometry.is_even and not is_many(tables, KEYS, query)
+
+
+def direct_route(backend: Backend) -> str:
+    return f"{'fused' if backend.FOLLOWS_ADDRESSES else 'packed, in steps'} ({backend.NAME})"
+
+
+def attend(backend: Backend, tables: Tables, queries: Queries) -> tuple[Tensor, str]:
+    """`Backend.attend`. Only few queries are noted."""
+    query, mask, is_fused = queries.vectors, queries.mask, tables.geometry.is_even
+    if queries.starts is not None or is_direct(tables, query):
+        return backend.attend(tables, queries), direct_route(backend)
+    if not is_many(tables, KEYS, query):
+        return _in_steps(backend, tables, queries), f"packed, in steps ({backend.NAME})"
+    if is_fused and backend.outruns_sdpa(queries.size - tables.extent.key_slots, tables.extent.key_slots):
+        # A few queries at a time, which bounds the partial results.
+        blocks = query.split(MOST_PACKED_QUERIES, 2)
+        masks = mask.split(MOST_PACKED_QUERIES, 2) if mask is not None and mask.shape[2] > 1 else [mask] * len(blocks)
+        calls = (
+            queries._replace(vectors=block, mask=own, notes=False) for block, own in zip(blocks, masks, strict=True)
+        )
+        return torch.cat([backend.attend(tables, call) for call in calls], 2), f"fused ({backend.NAME})"
+    return _by_head(backend, tables, queries), "dequantized by head (many queries)"
+
+
+def product(backend: Backend, tables: Tables, side: int, left: Queries) -> tuple[Tensor, str]:
+    """`left @ keys.mT` or `left @ values`, for eager attention."""
+    vectors = left.vectors
+    if not is_many(tables, side, vectors):
+        half = backend.logits if side == KEYS else backend.weighted_sum
+        return half(tables, left), f"packed, in steps ({backend.NAME})"
+    dense = dequantize(backend, tables, side, left.origin, left.size, True).to(vectors.dtype)
+    folded = vectors.reshape(*dense.shape[:2], -1, vectors.shape[3]) @ (dense.mT if side == KEYS else dense)
+    return folded.reshape(*vectors.shape[:3], -1), "dequantized (many queries)"

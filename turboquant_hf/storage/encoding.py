@@ -1,0 +1,119 @@
+"""Turning a batch's waiting tokens into runs of pages. Rows that pack the same pages in one layout share a launch."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from turboquant_hf.format.bases import Basis, Encoder, encoder_for, plain_basis
+from turboquant_hf.format.layout import PAGE, Layout
+from turboquant_hf.format.moments import mean
+from turboquant_hf.policy.visibility import or_all
+from turboquant_hf.storage.batches import Job
+from turboquant_hf.storage.history import RUN_PAGES, Run, Segment, run_pages
+from turboquant_hf.storage.pool import Block, Spec, write
+from turboquant_hf.storage.tails import Tails
+
+# Pages encoded at once, which bounds the float32 copy that a long prompt needs.
+_BLOCK = 2 * RUN_PAGES
+
+
+class Piece(NamedTuple):
+    job: int
+    pages: range
+    segment: Segment[Block]
+    unfinished: Run[Block] | None  # the page's first part, if a crop has cut it
+
+
+def _stacked(blocks: Sequence[Block | None]) -> Tensor:
+    return torch.stack([block.tensor for block in blocks if block])
+
+
+class Encoding:
+    def __init__(self, jobs: Sequence[Job], tails: Tails) -> None:
+        self.jobs, self.tails, self.start, self.layer = jobs, tails, jobs[0].row.history.end, jobs[0].layer
+        self._encoders: dict[tuple[object, ...], tuple[Basis, Encoder]] = {}
+
+    def encoder(self, side: int, layout: Layout, segments: Sequence[Segment[Block]]) -> tuple[Basis, Encoder]:
+        """For segments whose bases are all of one shape, or all the plain rotation."""
+        frames = [segment.frames[side] for segment in segments]
+        if (key := tuple(frames) if frames[0].basis else (layout,)) not in self._encoders:
+            if frames[0].basis:
+                basis = Basis(
+                    _stacked([frame.basis for frame in frames]), _stacked([frame.importance for frame in frames])
+                )
+            else:
+                basis = Basis(*(x[None] for x in plain_basis(layout, self.layer.geometry.seed, self.layer.device)))
+            self._encoders[key] = basis, encoder_for(layout, basis)
+        return self._encoders[key]
+
+    def _allocate(self, piece: Piece) -> list[Run[Block]]:
+        layer, runs = self.jobs[piece.job].layer, []
+        step = run_pages(layer.geometry)
+        for count in (len(piece.pages[first : first + step]) for first in range(0, len(piece.pages), step)):
+            codes, means = list[Spec | None](), list[Spec | None]()
+            for heads, _, _, layout in layer.geometry.sides:
+                is_coded = layout and not piece.segment.is_blank
+                codes.append(((count, heads, layout.rows, PAGE), torch.int16) if layout and is_coded else None)
+                has_means = layout and is_coded and layout.method.is_adaptive
+                means.append(((count, heads, layout.padded), torch.bfloat16) if layout and has_means else None)
+            wanted: Run[Spec] = Run(Segment(()), count, tuple(codes), tuple(means))
+            runs.append(wanted.with_parts(layer.pool.allocate, piece.segment, count))
+        return runs
+
+    def _of_jobs(self, x: Tensor, pieces: Sequence[Piece]) -> Tensor:
+        """Their rows of a tensor of the whole batch."""
+        first, count = pieces[0].job, len(pieces)
+        if pieces[-1].job == first + count - 1:
+            return x[first : first + count]
+        return torch.stack([x[piece.job] for piece in pieces])
+
+    def _means(self, side: int, layout: Layout, pieces: Sequence[Piece], vectors: Tensor, typical: Tensor) -> Tensor:
+        """[jobs, heads, pages, padded]."""
+        if not layout.method.is_adaptive:
+            shared = _stacked([piece.segment.frames[side].mean for piece in pieces])
+            return shared[:, :, None].expand(-1, -1, len(pieces[0].pages), -1)
+        if pieces[0].unfinished:
+            return _stacked([piece.unfinished.means[side] for piece in pieces if piece.unfinished]).transpose(1, 2)
+        return mean(vectors.unflatten(2, (-1, PAGE)), or_all(self._of_jobs(typical, pieces).unflatten(1, (-1, PAGE))))
+
+    def _encode(
+        self, side: int, layout: Layout, pieces: Sequence[Piece], runs: list[Run[Block]], is_typical: Tensor
+    ) -> None:
+        start, stop = max(pieces[0].pages[0] * PAGE, self.start), pieces[0].pages.stop * PAGE
+        vectors, kept = self._of_jobs(self.tails.recent(side, start, stop), pieces), start % PAGE
+        vectors = pad(vectors, (0, 0, kept, 0)) if kept else vectors
+        means = self._means(side, layout, pieces, vectors, is_typical[:, start - self.start : stop - self.start])
+        encoder = self.encoder(side, layout, [piece.segment for piece in pieces])[1]
+        words = self.layer.backend.encode(layout, vectors, means, encoder)
+        if kept:  # A token is packed once.
+            earlier = _stacked([piece.unfinished.codes[side] for piece in pieces if piece.unfinished])
+            words[..., :kept] = earlier.transpose(0, 1)[..., :kept]
+        sizes = [run.pages for run in runs]
+        write([codes for run in runs if (codes := run.codes[side])], words.transpose(0, 1).flatten(0, 1).split(sizes))
+        if layout.method.is_adaptive:
+            write([own for run in runs if (own := run.means[side])], means.transpose(1, 2).flatten(0, 1).split(sizes))
+
+    def runs(self, pieces: Sequence[Piece], is_typical: Tensor) -> list[list[Run[Block]]]:
+        """Each job's, from pieces that come in order. `is_typical` is [jobs, waiting tokens]."""
+        runs: list[list[Run[Block]]] = [[] for _ in self.jobs]
+        launches: dict[tuple[int, Layout, range, object], tuple[list[Piece], list[Run[Block]]]] = defaultdict(
+            lambda: ([], [])
+        )
+        for whole in pieces:
+            for piece in (
+                whole._replace(pages=whole.pages[i : i + _BLOCK]) for i in range(0, len(whole.pages), _BLOCK)
+            ):
+                runs[piece.job] += (own := self._allocate(piece))
+                for side, (*_, layout) in enumerate(self.jobs[piece.job].layer.geometry.sides):
+                    if layout and not piece.segment.is_blank:
+                        basis = piece.segment.frames[side].basis
+                        alike, targets = launches[side, layout, piece.pages, basis and basis.shape]
+                        alike.append(piece)
+                        targets += own
+        for (side, layout, *_), (alike, targets) in launches.items():
+            self._encode(side, layout, alike, targets, is_typical)
+        return runs

@@ -1,0 +1,183 @@
+"""Packing: survey the rows that are due, let the policy plan for each, and carry the plans out."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from turboquant_hf.format.layout import KEYS, PAGE, VALUES, pages_for
+from turboquant_hf.format.moments import Sample
+from turboquant_hf.format.notes import SEEN
+from turboquant_hf.policy import pinning, planning, queries, refitting, schedule, visibility
+from turboquant_hf.policy.planning import Kind, Plan, Situation
+from turboquant_hf.policy.queries import Observation
+from turboquant_hf.storage import fitting
+from turboquant_hf.storage.batches import Batch, Job, batches
+from turboquant_hf.storage.encoding import Encoding, Piece
+from turboquant_hf.storage.history import History, Run
+from turboquant_hf.storage.pool import Block
+from turboquant_hf.storage.sequences import Sequences
+from turboquant_hf.storage.tails import Tails
+
+# Query vectors a head that a prompt adds to a fit.
+_PROMPT_QUERIES = 1024
+
+
+class Packer(Batch):
+    def __init__(self, jobs: Sequence[Job], seen: Observation | None) -> None:
+        super().__init__(jobs)
+        self.layer, self.length = jobs[0].layer, jobs[0].length  # what the layers agree in is read from the first
+        self.seen = seen if seen and seen.queries is not None else None
+        self.start, self.end = jobs[0].row.history.end, schedule.packing_end(self.layer.settings.recipe, self.length)
+        self.encoding = Encoding(jobs, self.tails)
+
+    def _queries(self, most: int, spread: bool) -> Sample | None:
+        """From the log, and from the prompt that is ending."""
+        if not self.layer.settings.has_queries:
+            return None
+        log, before = self.tails.parts.log, self.length - (self.seen.tokens if self.seen else 0)
+        if not self.seen:
+            return queries.logged(log, before, most) if log.shape[2] else None
+        own = self.seen.sample([job.place for job in self.jobs], most, spread)
+        missing = log.shape[2] if spread else min(most - own.valid.shape[1], log.shape[2])
+        return queries.joined(queries.logged(log, before, missing), own) if missing > 0 and before else own
+
+    def survey(self) -> Tensor:
+        """[jobs, waiting + 1] on the device: the marks, then whether the basis misfits."""
+        tails, whole = self.tails, pages_for(self.start) * PAGE
+        waiting = (tails.recent(side, self.start, self.length) for side in (KEYS, VALUES))
+        marks = visibility.settled(tails.marks(self.start, self.length), waiting)
+        misfits, segments = marks.new_zeros(len(marks)), [job.row.history.segment for job in self.jobs]
+        layouts = [layout for job in self.jobs if (layout := job.layer.geometry.sides[KEYS].layout)]
+        if layouts and layouts[0].method.is_adaptive and segments[0] and whole < self.end:
+            keys = Sample(
+                tails.recent(KEYS, whole, self.end), marks[:, whole - self.start : self.end - self.start] == SEEN
+            )
+            basis, encoder = self.encoding.encoder(KEYS, layouts[0], [*filter(None, segments)])
+            misfits = refitting.misfits(layouts, basis, encoder, keys, self._queries(_PROMPT_QUERIES, spread=True))
+        return torch.cat([marks, misfits[:, None]], 1)
+
+    def _situation(self, job: Job, findings: np.ndarray) -> Situation:
+        history, settings = job.row.history, job.layer.settings
+        return Situation(
+            tally=job.row.tally,
+            start=self.start,
+            end=self.end,
+            oldest=settings.needed_from(job.length),
+            marks=findings[:-1],
+            has_basis=bool(history.segment),
+            stretches=len(history.stretches),
+            pages=history.pages,
+            is_adaptive=job.layer.is_adaptive,
+            misfits=bool(findings[-1]),
+            pins_sinks=bool(settings.recipe.pinned),
+        )
+
+    def carry_out(self, findings: np.ndarray) -> None:
+        situations = [self._situation(*each) for each in zip(self.jobs, findings, strict=True)]
+        blanks = [
+            fitting.blank_segments(self.jobs[i], self.tails, i, row.hidden_pages()) for i, row in enumerate(situations)
+        ]
+        plans = [planning.plan(row, list(blank)) for row, blank in zip(situations, blanks, strict=True)]
+        flags = np.array([(plan.is_real, plan.is_sink, plan.is_typical) for plan in plans])
+        is_real, is_sink, is_typical = torch.from_numpy(flags).to(self.layer.device, non_blocking=True).unbind(1)
+
+        pieces, sample = [], self._queries(_PROMPT_QUERIES, spread=True) if any(plan.refits for plan in plans) else None
+        for index, (job, plan) in enumerate(zip(self.jobs, plans, strict=True)):
+            segment = (
+                fitting.fitted_segment(job, self.tails, index, is_typical, sample)
+                if plan.refits
+                else job.row.history.segment
+            )
+            for kind, pages in plan.pieces:
+                unfinished = job.row.history.runs[-1] if kind == Kind.UNFINISHED else None
+                blank = next(
+                    (own for run, own in blanks[index].items() if kind == Kind.BLANK and pages[0] in run), None
+                )
+                chosen = unfinished.segment if unfinished else blank or segment
+                assert chosen
+                pieces.append(Piece(index, pages, chosen, unfinished))
+        runs = self.encoding.runs(pieces, is_typical)
+
+        histories = (self._history(*each) for each in zip(self.jobs, plans, runs, strict=True))
+        rows = [
+            job.row._replace(history=new, tally=plan.tally)
+            for job, new, plan in zip(self.jobs, histories, plans, strict=True)
+        ]
+        pins, pinned = self._pins(plans, [row.oldest for row in situations], is_real, is_sink)
+
+        def pin(new: Tails) -> None:
+            for side, vectors in pinned.items():
+                new.parts[side][:, :, : new.shape.pins] = vectors
+            new.parts.pins.copy_(pins.positions)
+            new.parts.scores.copy_(pins.scores)
+
+        old, capacity = self.tails.shape, self.layer.settings.recipe.window + PAGE
+        capacities = tuple(capacity if form.packs else x for form, x in zip(old.forms, old.capacities, strict=True))
+        log_size = max(self.layer.log_size(plan.tally, capacity) for plan in plans)
+        starts = tuple(self.end if form.packs else x for form, x in zip(old.forms, self.tails.starts, strict=True))
+        self.rewrite(
+            old._replace(capacities=capacities, pins=pins.positions.shape[2], log_size=log_size), starts, pin, rows
+        )
+
+    def _history(self, job: Job, plan: Plan, runs: list[Run[Block]]) -> History[Block]:
+        old, (kind, pages) = job.row.history, plan.pieces[0]
+        if not old.runs or pages[0] > self.start // PAGE:
+            return History(tuple(runs), pages[0], self.end)
+        return History((*(old.runs[:-1] if kind == Kind.UNFINISHED else old.runs), *runs), old.first, self.end)
+
+    def _candidates(self, side: int, positions: Tensor) -> Tensor:
+        tails = self.tails
+        if tails.shape.forms[side].packs:
+            return tails.parts[side][:, :, : positions.shape[2]]
+        # A side that is never packed has no pins, and every token in its window.
+        return pinning.gather(tails.parts[side], (positions.long() - tails.starts[side]).clamp_min(0))
+
+    def _pins(
+        self, plans: list[Plan], oldest: list[int], is_real: Tensor, is_sink: Tensor
+    ) -> tuple[pinning.Pins, dict[int, Tensor]]:
+        """The new pins, and each packed side's tokens for them."""
+        parts, count, device = self.tails.parts, self.end - self.start, self.layer.device
+        if not (
+            wanted := max(pinning.count(self.layer.settings.recipe.pinned, len(plan.tally.sinks)) for plan in plans)
+        ):
+            return pinning.Pins(*(x[..., :0] for x in (parts.pins, parts.pins, parts.scores))), {}
+        fresh = torch.arange(self.start, self.end, dtype=torch.int32, device=device).expand(*parts.pins.shape[:2], -1)
+        positions = torch.cat([parts.pins, fresh], 2)
+        usable = positions >= torch.tensor(oldest, device="cpu").to(device, non_blocking=True)[:, None, None]
+        usable[..., -count:] &= is_real[:, None, :count]
+        if sample := self._queries(pinning.QUERIES, spread=False):
+            scores = pinning.attention(self._candidates(KEYS, positions), usable, sample)
+        else:
+            scores = pinning.quietness(self._candidates(VALUES, positions))
+        pins = pinning.choose(positions, usable, scores, parts.scores, is_sink[:, :count], wanted)
+        sides = (side for side, form in enumerate(self.tails.shape.forms) if form.packs)
+        return pins, {side: pinning.gather(self._candidates(side, positions), pins.sources) for side in sides}
+
+
+def _likeness(job: Job) -> Hashable:
+    """Bits may differ, so that a tuned recipe's layers are packed together too."""
+    layer, settings = job.layer, job.layer.settings
+    methods = tuple((layout.method, layout.sketch) for layout in layer.geometry.layouts)
+    recipe = (settings.recipe.window, settings.recipe.pinned, settings.recipe.seed)
+    return methods, recipe, settings.has_queries, settings.is_blind, bool(job.row.history.segment)
+
+
+def pack(layers: Sequence[Sequences], seen: Observation | None = None) -> None:
+    """Pack every row that is due. The host waits once for each device, unless a row is refitted or has blank pages."""
+    jobs = [Job(layer, *each) for layer in layers for each in enumerate(layer.lengths)]
+    waiting: dict[torch.device, list[tuple[Packer, Tensor]]] = defaultdict(list)
+    for alike in batches((job for job in jobs if job.length >= job.layer.packing_length(job.row)), _likeness):
+        packer = Packer(alike, seen)
+        if packer.layer.backend.IS_ASYNCHRONOUS:
+            waiting[packer.layer.device].append((packer, packer.survey()))
+        else:
+            packer.carry_out(packer.survey().numpy())
+    for surveyed in waiting.values():
+        findings = torch.cat([found.flatten() for _, found in surveyed]).cpu().numpy()
+        while surveyed:
+            packer, found = surveyed.pop(0)
+            packer.carry_out(findings[: found.numel()].reshape(found.shape))
+            findings = findings[found.numel() :]

@@ -1,0 +1,82 @@
+"""A preallocated layer: bounds on its table and its memory, so that a launch is the same at every step."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from turboquant_hf.format.layout import KEYS, PAGE, VALUES, pages_for
+from turboquant_hf.kernels.backend import Backend
+from turboquant_hf.kernels.tables import PAGE_WORDS, ROW_WORDS, SPLIT_WORDS, Extent, Geometry, Tables
+from turboquant_hf.policy import pinning, refitting, schedule
+from turboquant_hf.recipe import Recipe
+from turboquant_hf.storage.pool import rows_for
+from turboquant_hf.storage.rows import Row, memory_of, table_of
+from turboquant_hf.storage.tails import Form, TailShape
+
+
+def most_stretches(pages: int) -> int:
+    return min(refitting.most_stretches(pages) + refitting.GROWTH_STRETCHES, pages)
+
+
+class Sizes(NamedTuple):
+    geometry: Geometry
+    forms: tuple[Form, ...]
+    recipe: Recipe
+    max_length: int
+    rows: int
+
+    def _largest_tail(self) -> TailShape:
+        """That a step can meet."""
+        waiting = schedule.packing_length(self.recipe, max(form.width for form in self.forms), 0)
+        capacities = (min(waiting if form.packs else self.max_length, self.max_length) for form in self.forms)
+        spare = schedule.STEP_TOKENS + PAGE
+        return TailShape(self.forms, tuple(x + spare for x in capacities), pinning.MOST_PINS, schedule.FIT_QUERIES)
+
+    def reserve(self, backend: Backend) -> int:
+        """In rows of the pool: every page, a segment and a tail. Until the first fit, the tail borrows the pages' room.
+
+        Further segments get slabs of their own, unless the back end could not reach those.
+        """
+        held = min(self.max_length, self.geometry.sliding_window + PAGE)
+        pages = -(-max(held - self.recipe.window - PAGE + 1, 0) // PAGE)
+        page = segment = 0
+        for heads, _, _, layout in self.geometry.sides:
+            if layout:
+                means = rows_for((heads, layout.padded), torch.bfloat16)
+                basis = rows_for((heads, layout.columns + 2, layout.padded), torch.bfloat16) + 1
+                has_basis = layout.method.is_adaptive or not backend.FOLLOWS_ADDRESSES
+                page += heads * layout.rows + means * layout.method.is_adaptive
+                segment += means + basis * has_basis
+        if not backend.FOLLOWS_ADDRESSES:
+            tail = rows_for(*self._largest_tail().spec)
+            return self.rows * (2 * pages * page + most_stretches(pages + 1) * segment + 4 * tail)
+        capacities = (min(self.recipe.window + PAGE, held) if form.packs else held for form in self.forms)
+        tail = rows_for(*TailShape(self.forms, tuple(capacities), self.recipe.pinned, schedule.PIN_QUERIES).spec)
+        return self.rows * (pages * page + segment * bool(pages) + tail)
+
+    def tables(self, backend: Backend, device: torch.device) -> Tables:
+        """Empty, and marked so that Inductor captures them in a CUDA graph where they are."""
+        pages, tail = pages_for(self.max_length) if self.geometry.layouts else 0, self._largest_tail()
+        even = -(-self.rows * pages // backend.split_pages(self.rows * pages * self.forms[KEYS].heads))
+        splits = min(even + self.rows * most_stretches(pages), self.rows * pages)
+        extent = Extent(self.rows, splits, pages, tail.slots(KEYS), tail.slots(VALUES))
+        words = self.rows * (ROW_WORDS + pages * PAGE_WORDS) + splits * SPLIT_WORDS
+        table = torch.zeros(words, dtype=torch.int64, device=device)
+        lengths = table.new_zeros(self.rows, max(form.heads for form in self.forms))
+        for tensor in (table, lengths):
+            torch._dynamo.mark_static_address(tensor)
+        return Tables(table, lengths, self.geometry, extent, [], True)
+
+
+def publish(fixed: Tables, rows: Sequence[Row], backend: Backend, split_pages: int, max_length: int) -> None:
+    """Rewrite the table where it is. Splits get longer than the back end would like, if they would not fit."""
+    geometry, extent, device = fixed.geometry, fixed.extent, fixed.table.device
+    spare = extent.splits - sum(len(row.history.stretches) for row in rows)
+    if extent.splits < extent.rows * extent.pages:
+        split_pages = max(split_pages, -(-sum(row.history.pages for row in rows) // max(spare, 1)))
+    table, _ = table_of(rows, geometry, device, split_pages, max_length, extent)
+    fixed.table[: len(table)].copy_(table, non_blocking=True)
+    # A replay reads what it was recorded with, which must therefore have all that later tables will point at.
+    memory = [*memory_of(rows, geometry, device), *([] if backend.FOLLOWS_ADDRESSES else geometry.constants(device))]
+    fixed.memory = list({tensor.data_ptr(): tensor for tensor in memory}.values())

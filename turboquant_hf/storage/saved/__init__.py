@@ -1,0 +1,1 @@
+"""Attention layers in a saved file. docs/saved-caches.md defines the formats."""

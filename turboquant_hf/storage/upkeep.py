@@ -1,0 +1,126 @@
+"""What happens between steps: packing, eviction and making room, for all the layers that are due at once."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from turboquant_hf.format.layout import KEYS, VALUES
+from turboquant_hf.format.notes import LOG_SPACING
+from turboquant_hf.policy import schedule
+from turboquant_hf.policy.queries import Observation, latest_ordinals
+from turboquant_hf.storage.batches import Batch, Job, batches
+from turboquant_hf.storage.packer import pack
+from turboquant_hf.storage.pool import bookkeeping
+from turboquant_hf.storage.sequences import Sequences, Settings
+from turboquant_hf.storage.tails import Tails, TailShape
+
+
+def _wanted(job: Job, tokens: int) -> tuple[TailShape, tuple[int, ...]]:
+    """The shape and starts that a tail should have before so many more tokens."""
+    layer, row = job.layer, job.row
+    shape, capacities, starts = row.tail.shape, [*row.tail.shape.capacities], [*row.tail.starts]
+    needed_from = layer.settings.needed_from(job.length)
+    is_borrowed = (
+        layer.pool.reserve and row.tail.block.slab is not layer.pool.reserve and not layer.backend.FOLLOWS_ADDRESSES
+    )
+    for side, form in enumerate(shape.forms):
+        start = starts[side] if form.packs else max(starts[side], needed_from)
+        capacity = layer.capacity(side, job.length + tokens - start, bool(row.history.runs))
+        spare = schedule.slack(min(capacity, layer.settings.sliding_window), bool(layer.fixed))
+        is_short = job.length + tokens > starts[side] + capacities[side]
+        if (
+            is_short
+            or is_borrowed
+            or start - starts[side] > spare
+            or capacities[side] > capacity + spare + schedule.STEP_TOKENS
+        ):
+            capacities[side], starts[side] = capacity, start
+    if (tuple(capacities), tuple(starts)) == (shape.capacities, row.tail.starts):
+        return shape, row.tail.starts
+    resized = shape._replace(capacities=tuple(capacities))
+    return resized._replace(log_size=layer.log_size(row.tally, resized.marks)), tuple(starts)
+
+
+def _tidy(layers: Sequence[Sequences], tokens: int | Sequence[int]) -> None:
+    resizing: dict[Job, tuple[TailShape, tuple[int, ...]]] = {}
+    for layer in layers:
+        for index, (row, length) in enumerate(zip(layer.rows, layer.lengths, strict=True)):
+            layer.rows[index] = row._replace(history=row.history.since(layer.settings.needed_from(length)))
+            job = Job(layer, index, length)
+            if (wanted := _wanted(job, tokens if isinstance(tokens, int) else tokens[index])) != row.tail[1:]:
+                resizing[job] = wanted
+    for jobs in batches(resizing, resizing.__getitem__, lambda job: resizing[job][0].spec[0][0]):
+        batch = Batch(jobs)
+        batch.rewrite(*resizing[jobs[0]], lambda new, old=batch.tails: new.take_pins(old))  # type: ignore[misc]
+
+
+def upkeep(layers: Sequence[Sequences], tokens: int | Sequence[int] = 0) -> None:
+    """Get layers ready for so many more tokens: in every row, or in each.
+
+    A row changes only once all that it needs is allocated, so running out of memory leaves each one whole.
+    """
+    try:
+        with bookkeeping(layers[0].device):
+            pack(layers)
+            _tidy(layers, tokens)
+    finally:
+        for layer in layers:
+            layer.changed()
+
+
+def _mark(layer: Sequences, seen: Observation) -> None:
+    if seen.marks is not None:
+        for row, marks in zip(layer.rows, seen.marks.expand(len(layer.rows), -1).split(1), strict=True):
+            count = min(marks.shape[1], layer.length - row.history.end)
+            Tails.of([row.tail], layer.length).marks(layer.length - count, layer.length).clamp_(min=marks[:, -count:])
+
+
+def _log(layer: Sequences, seen: Observation) -> None:
+    """What kernels do for a step."""
+    first, most = layer.length - seen.tokens, max(row.tail.shape.log_size for row in layer.rows)
+    latest = latest_ordinals(layer.length, most)
+    if seen.queries is None or (start := max(latest.start, -(-first // LOG_SPACING))) >= latest.stop:
+        return
+    ordinals = torch.arange(start, latest.stop, device=layer.device)
+    tokens = ordinals * LOG_SPACING - first
+    vectors = (seen.queries[:, :, ordinals % seen.queries.shape[2], tokens].float() * seen.scale).bfloat16()
+    vectors = vectors.where(seen.is_real()[:, None, tokens, None], 0)
+    for row, own in zip(layer.rows, vectors.split(1), strict=True):
+        if size := row.tail.shape.log_size:
+            row.tail.parts.log.index_copy_(2, ordinals[-size:] % size, own[:, :, -size:])
+
+
+def finish(layer: Sequences, seen: Observation) -> None:
+    """End a lockstep prompt. Its layer is packed at once, while the queries are at hand, which keeps the peak low."""
+    with bookkeeping(layer.device):
+        if layer.geometry.sides[KEYS].layout or layer.geometry.sides[VALUES].layout:
+            _mark(layer, seen)
+        if layer.settings.max_length and not layer.fixed:
+            layer.adopt_fixed(layer.fix(len(layer.rows), layer.pool))
+        if layer.needs_upkeep(0) or layer.fixed:
+            try:
+                pack([layer], seen)
+                _tidy([layer], 0)
+            # Raising here would leave this layer ahead of those after it.
+            except (MemoryError, torch.OutOfMemoryError):
+                warnings.warn(
+                    "ran out of memory while packing, so a layer stays exact until its next call", stacklevel=1
+                )
+            finally:
+                layer.changed()
+        _log(layer, seen)
+
+
+def take_prompt(layer: Sequences, keys: Tensor, values: Tensor) -> None:
+    """A whole call that shows no queries."""
+    upkeep([layer], keys.shape[2])
+    layer.append(keys, values)
+    finish(layer, Observation(keys.shape[2]))
+
+
+def filled(settings: Settings, keys: Tensor, values: Tensor) -> Sequences:
+    layer = Sequences.like(settings, keys, values)
+    take_prompt(layer, keys, values)
+    return layer
