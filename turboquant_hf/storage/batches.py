@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from turboquant_hf.format.layout import PAGE
 from turboquant_hf.storage.pool import write
 from turboquant_hf.storage.rows import Row
 from turboquant_hf.storage.sequences import Sequences
@@ -45,10 +46,13 @@ class Batch:
     ) -> None:
         """Give each job its new row, if any, and a new tail with its recent tokens and what `pin` writes."""
         jobs, old = self.jobs, self.tails
+        is_brief = (
+            rows is None and max(shape.capacities) - max(old.shape.capacities) <= PAGE
+        )  # a window that is growing
         blocks = [
             job.row.tail.block
             if shape == old.shape and job.layer.may_overwrite_tails()
-            else job.layer.pool.allocate([shape.spec], lasts=rows is not None)[0]
+            else job.layer.pool.allocate([shape.spec], is_brief)[0]
             for job in jobs
         ]
         is_direct = len(jobs) == 1 and blocks[0] is not jobs[0].row.tail.block

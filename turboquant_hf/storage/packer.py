@@ -1,7 +1,7 @@
 """Packing: survey the rows that are due, let the policy plan for each, and carry the plans out."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from turboquant_hf.policy.queries import Observation
 from turboquant_hf.storage import fitting
 from turboquant_hf.storage.batches import Batch, Job, batches
 from turboquant_hf.storage.encoding import Encoding, Piece
-from turboquant_hf.storage.history import History, Run
+from turboquant_hf.storage.history import History, Run, Segment
 from turboquant_hf.storage.pool import Block
 from turboquant_hf.storage.sequences import Sequences
 from turboquant_hf.storage.tails import Tails
@@ -84,23 +84,7 @@ class Packer(Batch):
         flags = np.array([(plan.is_real, plan.is_sink, plan.is_typical) for plan in plans])
         is_real, is_sink, is_typical = torch.from_numpy(flags).to(self.layer.device, non_blocking=True).unbind(1)
 
-        pieces, sample = [], self._queries(_PROMPT_QUERIES, spread=True) if any(plan.refits for plan in plans) else None
-        for index, (job, plan) in enumerate(zip(self.jobs, plans, strict=True)):
-            segment = (
-                fitting.fitted_segment(job, self.tails, index, is_typical, sample)
-                if plan.refits
-                else job.row.history.segment
-            )
-            for kind, pages in plan.pieces:
-                unfinished = job.row.history.runs[-1] if kind == Kind.UNFINISHED else None
-                blank = next(
-                    (own for run, own in blanks[index].items() if kind == Kind.BLANK and pages[0] in run), None
-                )
-                chosen = unfinished.segment if unfinished else blank or segment
-                assert chosen
-                pieces.append(Piece(index, pages, chosen, unfinished))
-        runs = self.encoding.runs(pieces, is_typical)
-
+        runs = self.encoding.runs([*self._pieces(plans, blanks, is_typical)], is_typical)
         histories = (self._history(*each) for each in zip(self.jobs, plans, runs, strict=True))
         rows = [
             job.row._replace(history=new, tally=plan.tally)
@@ -118,9 +102,25 @@ class Packer(Batch):
         capacities = tuple(capacity if form.packs else x for form, x in zip(old.forms, old.capacities, strict=True))
         log_size = max(self.layer.log_size(plan.tally, capacity) for plan in plans)
         starts = tuple(self.end if form.packs else x for form, x in zip(old.forms, self.tails.starts, strict=True))
-        self.rewrite(
-            old._replace(capacities=capacities, pins=pins.positions.shape[2], log_size=log_size), starts, pin, rows
-        )
+        shape = old._replace(capacities=capacities, pins=pins.positions.shape[2], log_size=log_size)
+        self.rewrite(shape, starts, pin, rows)
+
+    def _pieces(self, plans: list[Plan], blanks: list[dict[range, Segment[Block]]], typical: Tensor) -> Iterator[Piece]:
+        """The plans' pieces, each with its segment, which is fitted here if it is new."""
+        sample = self._queries(_PROMPT_QUERIES, spread=True) if any(plan.refits for plan in plans) else None
+        for index, (job, plan) in enumerate(zip(self.jobs, plans, strict=True)):
+            history = job.row.history
+            segment = (
+                fitting.fitted_segment(job, self.tails, index, typical, sample) if plan.refits else history.segment
+            )
+            for kind, pages in plan.pieces:
+                if kind == Kind.UNFINISHED:
+                    yield Piece(index, pages, history.runs[-1].segment, history.runs[-1])
+                elif kind == Kind.BLANK:
+                    yield Piece(index, pages, blanks[index][pages], None)
+                else:
+                    assert segment
+                    yield Piece(index, pages, segment, None)
 
     def _history(self, job: Job, plan: Plan, runs: list[Run[Block]]) -> History[Block]:
         old, (kind, pages) = job.row.history, plan.pieces[0]

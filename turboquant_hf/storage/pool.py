@@ -43,9 +43,9 @@ def _mapped(nbytes: int) -> Tensor:
 
 
 class Slab:
-    def __init__(self, rows: int, device: torch.device, lasts: bool = False) -> None:
-        # On glibc's heap, what `lasts` would settle between a prompt's temporaries, and keep the holes resident.
-        if lasts and device.type == "cpu" and sys.platform == "linux" and rows * ROW_BYTES >= _LEAST_MAPPED:
+    def __init__(self, rows: int, device: torch.device, is_brief: bool = True) -> None:
+        # On glibc's heap, it would settle between a prompt's temporaries, and keep the holes resident.
+        if not is_brief and device.type == "cpu" and sys.platform == "linux" and rows * ROW_BYTES >= _LEAST_MAPPED:
             self.words = _mapped(rows * ROW_BYTES)
         else:
             self.words = torch.empty(max(rows, 1) * PAGE, dtype=torch.int16, device=device)
@@ -119,12 +119,12 @@ class PagePool:
         self.reserve: Reserve | None = None
         self.is_shared = False
 
-    def allocate(self, specs: Sequence[Spec], lasts: bool = True) -> list[Block]:
-        """Adjacent blocks, in the reserve if it has room."""
+    def allocate(self, specs: Sequence[Spec], is_brief: bool = False) -> list[Block]:
+        """Adjacent blocks, in the reserve if it has room. `is_brief` ones are replaced within a few steps."""
         sizes = [rows_for(*spec) for spec in specs]
         slab: Slab | None = self.reserve
         if (start := self.reserve.take(sum(sizes)) if self.reserve else None) is None or slab is None:
-            slab, start = Slab(sum(sizes), self.device, lasts), 0
+            slab, start = Slab(sum(sizes), self.device, is_brief), 0
         return [Block(slab, start + sum(sizes[:index]), *spec) for index, spec in enumerate(specs)]
 
     def store(self, tensors: Sequence[Tensor]) -> list[Block]:

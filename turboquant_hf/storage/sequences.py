@@ -297,7 +297,7 @@ class Sequences:
 
     def _forked(self, rows: Sequence[Row]) -> list[Row]:
         """Rows with the same pages, and tails of their own."""
-        blocks = [self.pool.allocate([row.tail.shape.spec], lasts=False)[0] for row in rows]
+        blocks = [self.pool.allocate([row.tail.shape.spec], is_brief=True)[0] for row in rows]
         write(blocks, [row.tail.block.tensor for row in rows])
         return [row._replace(tail=row.tail._replace(block=block)) for row, block in zip(rows, blocks, strict=True)]
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from turboquant_hf.format.layout import KEYS, VALUES
 from turboquant_hf.format.notes import LOG_SPACING
 from turboquant_hf.policy import schedule
 from turboquant_hf.policy.queries import Observation, latest_ordinals
@@ -22,20 +21,15 @@ def _wanted(job: Job, tokens: int) -> tuple[TailShape, tuple[int, ...]]:
     layer, row = job.layer, job.row
     shape, capacities, starts = row.tail.shape, [*row.tail.shape.capacities], [*row.tail.starts]
     needed_from = layer.settings.needed_from(job.length)
-    is_borrowed = (
-        layer.pool.reserve and row.tail.block.slab is not layer.pool.reserve and not layer.backend.FOLLOWS_ADDRESSES
-    )
+    reserve = layer.pool.reserve
+    is_out_of_reach = reserve and row.tail.block.slab is not reserve and not layer.backend.FOLLOWS_ADDRESSES
     for side, form in enumerate(shape.forms):
         start = starts[side] if form.packs else max(starts[side], needed_from)
         capacity = layer.capacity(side, job.length + tokens - start, bool(row.history.runs))
         spare = schedule.slack(min(capacity, layer.settings.sliding_window), bool(layer.fixed))
         is_short = job.length + tokens > starts[side] + capacities[side]
-        if (
-            is_short
-            or is_borrowed
-            or start - starts[side] > spare
-            or capacities[side] > capacity + spare + schedule.STEP_TOKENS
-        ):
+        is_wasteful = start - starts[side] > spare or capacities[side] > capacity + spare + schedule.STEP_TOKENS
+        if is_short or is_wasteful or is_out_of_reach:
             capacities[side], starts[side] = capacity, start
     if (tuple(capacities), tuple(starts)) == (shape.capacities, row.tail.starts):
         return shape, row.tail.starts
@@ -95,7 +89,7 @@ def _log(layer: Sequences, seen: Observation) -> None:
 def finish(layer: Sequences, seen: Observation) -> None:
     """End a lockstep prompt. Its layer is packed at once, while the queries are at hand, which keeps the peak low."""
     with bookkeeping(layer.device):
-        if layer.geometry.sides[KEYS].layout or layer.geometry.sides[VALUES].layout:
+        if layer.geometry.layouts:
             _mark(layer, seen)
         if layer.settings.max_length and not layer.fixed:
             layer.adopt_fixed(layer.fix(len(layer.rows), layer.pool))
