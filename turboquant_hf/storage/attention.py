@@ -7,6 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from turboquant_hf.format.layout import KEYS, VALUES
 from turboquant_hf.kernels.backend import Backend
 from turboquant_hf.kernels.tables import Queries, Tables
+from turboquant_hf.storage.pool import PagePool
 
 # Beyond this many queries a KV head, attention is bound by arithmetic and not by memory, and
 # dequantizing each head once for the device's own SDPA usually costs less than the packed kernels.
@@ -49,18 +50,22 @@ def _dense(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, sca
 
 
 def _by_head(backend: Backend, tables: Tables, queries: Queries) -> Tensor:
-    """Of packed tokens only one KV head is ever dense, so chunked prefill keeps the memory saved."""
-    query, mask, heads = queries.vectors, queries.mask, tables.geometry.sides[KEYS].heads
+    """Of packed tokens only one KV head is ever dense, so chunked prefill keeps the memory saved.
+
+    The large temporaries come from a pool, since a CPU's heap would keep one set of them for each layer.
+    """
+    query, mask, sides = queries.vectors, queries.mask, tables.geometry.sides
+    heads, pool = sides[KEYS].heads, PagePool(query.device)
     if mask is not None and mask.dtype == torch.bool:
-        mask = query.new_full((), -torch.inf).where(~mask, 0)  # once, not inside each call
+        bias = pool.allocate([(tuple(mask.shape), query.dtype)])[0].tensor
+        mask = bias.fill_(-torch.inf).masked_fill_(mask, 0)  # once, not inside each call
     parts = heads if tables.extent.splits else 1
     masks = mask.chunk(parts, 1) if mask is not None and mask.shape[1] > 1 else [mask] * parts
-    outputs = []
+    specs = [((len(query), heads // parts, queries.size, side.width), side.dtype) for side in sides]
+    outputs, (keys, values) = [], (block.tensor for block in pool.allocate(specs))
     for part, (group, group_mask) in enumerate(zip(query.chunk(parts, 1), masks, strict=True)):
-        own = range(part * heads // parts, (part + 1) * heads // parts)
-        keys, values = (
-            dequantize(backend, tables, side, queries.origin, queries.size, True, own) for side in (KEYS, VALUES)
-        )
+        for side, out in ((KEYS, keys), (VALUES, values)):
+            backend.dequantize(tables, side, queries.origin, part * heads // parts, out)
         outputs.append(_dense(group, keys, values, group_mask, queries.scale))
     return torch.cat(outputs, 1)
 
