@@ -240,7 +240,7 @@ def encode(layout: Layout, vectors: Tensor, means: Tensor, encoder: Encoder) -> 
 @_once
 def _on_vectors(kernel: Any, layout: Layout, device: torch.device) -> Launcher:
     if kernel is vectors.unpack:
-        return Launcher(kernel, device, 4, pieces(layout, 4), layout.rows)
+        return Launcher(kernel, device, 8, pieces(layout, 4), layout.rows)
     warps = min(warps_for([layout]), 4)
     return Launcher(kernel, device, warps, pieces(layout, warps), layout.columns)
 
