@@ -19,6 +19,12 @@ class Held(torch.Tensor):
         held.inner = inner
         return held
 
+    def data_ptr(self):
+        return self.inner.data_ptr()
+
+    def tolist(self):
+        return self.inner.tolist()
+
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         raise AssertionError("used outside the mode")

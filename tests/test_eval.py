@@ -18,7 +18,7 @@ from turboquant_hf import Recipe, TurboQuantCache
 from turboquant_hf.cli import main
 from turboquant_hf.eval import bench_models, feeding, haystacks, inputs, needle, perplexity
 from turboquant_hf.eval.runs import markdown
-from turboquant_hf.hf import calls
+from turboquant_hf.hf import running
 
 pytestmark = pytest.mark.filterwarnings("error:`past_key_values` is deprecated")
 
@@ -110,8 +110,8 @@ def test_a_shared_prompt_fills_a_cache_as_the_model_would(family, options):
     model, tokens = tiny_model(family, **options), random_tokens(1, 700)
     for make in (lambda: TurboQuantCache(model.config), lambda: DynamicCache(config=model.config)):
         direct, replayed = make(), feeding.Prompt(model, tokens[:, :600]).fill(make())
-        calls.forward(model, tokens[:, :600], direct)
-        assert error(*(calls.forward(model, tokens[:, 600:], each) for each in (direct, replayed))) < 1e-5
+        running.forward(model, tokens[:, :600], direct)
+        assert error(*(running.forward(model, tokens[:, 600:], each) for each in (direct, replayed))) < 1e-5
 
 
 def test_steps_match_single_tokens_and_no_logits_are_kept():
@@ -180,9 +180,9 @@ def discards_its_cache(monkeypatch):
 
     @wraps(forward)
     def sabotaged(self, input_ids, **kwargs):
-        cache = kwargs.get(calls.CACHE_KEYWORD)
+        cache = kwargs.get(running.CACHE_KEYWORD)
         if cache is not None and cache.get_seq_length() <= 500 < cache.get_seq_length() + input_ids.shape[1]:
-            kwargs[calls.CACHE_KEYWORD] = DynamicCache(config=self.config)
+            kwargs[running.CACHE_KEYWORD] = DynamicCache(config=self.config)
         return forward(self, input_ids, **kwargs)
 
     monkeypatch.setattr(LlamaForCausalLM, "forward", sabotaged)

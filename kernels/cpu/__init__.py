@@ -122,7 +122,8 @@ def _run(mode: int, tables: Tables, queries: Queries, side: int, out: Tensor) ->
         row, head, query = (stride * mask.itemsize for stride in broadcast_strides(mask))
         call = call._replace(mask=mask.data_ptr(), mask_is_bool=is_bool, mask_row=row, mask_head=head, mask_query=query)
     routines = _routines(geometry, block, tables.extent.splits > 0, simd.host_lanes())
-    launch(attention.attend, np.array([call], attention.CALL), routines, float(queries.scale))
+    calls = np.array([call], attention.CALL)
+    launch(attention.attend, calls, routines, float(queries.scale), *attention.scratch_for(calls, routines))
     return out.to(queries.vectors.dtype)
 
 

@@ -343,15 +343,22 @@ def _work(
 
 
 @kernel
-def attend(team: Team, counter: Array, calls: Array, sides: Array, scale: float) -> None:
-    """`calls` holds one CALL, and `sides` the ROUTINES of keys and of values."""
+def scratch_for(calls: Array, sides: Array) -> tuple[Array, Array, Array]:
+    """What the threads of one launch share: each item's row, its partial results, and each task's finished items."""
     call = calls[0]
     last = row_of(call.table, call.rows - 1)
-    owners = np.empty(last.first_split + last.splits + call.rows, np.int64)  # the row of each item
+    owners = np.empty(last.first_split + last.splits + call.rows, np.int64)
     for index in range(call.rows):
         row = row_of(call.table, index)
         owners[row.first_split + index :][: row.splits + 1] = index
     blocks = -(-call.group * (call.tokens if call.starts else call.queries) // call.block)
     partials = np.zeros((call.heads, blocks, len(owners), call.block, sides[VALUES].width + 2), f32)
-    done = np.zeros((call.rows, call.heads, blocks), np.int64)
+    return owners, partials, np.zeros((call.rows, call.heads, blocks), np.int64)
+
+
+@kernel
+def attend(
+    team: Team, counter: Array, calls: Array, sides: Array, scale: float, owners: Array, partials: Array, done: Array
+) -> None:
+    """`calls` holds one CALL, and `sides` the ROUTINES of keys and of values."""
     in_parallel(team, _work, (counter, calls, sides, scale, owners, partials, done))

@@ -156,7 +156,7 @@ def attend(tables: Tables, queries: Queries) -> Tensor:
 @_once
 def _half(side: Side, device: torch.device, on_splits: Any, on_rows: Any, dtype: torch.dtype) -> tuple[Any, Launcher]:
     shape = settings.shape(side, side)
-    warps = min(warps_for([side.layout] if side.layout else [], True), 4)  # half of attention needs half the registers
+    warps = warps_for([side.layout] if side.layout else [], masked=True)
     splits = side.layout and Launcher(on_splits, device, warps, pieces(side.layout, warps), shape)
     return splits, Launcher(on_rows, device, 4, shape)
 

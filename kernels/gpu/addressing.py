@@ -63,6 +63,7 @@ class Shape(NamedTuple):
     block: int  # queries a program
     tokens: int  # exact tokens a step
     one_mask_row: bool
+    has_page_means: bool  # or else the keys have one mean for a whole split
     precision: str  # of float32 products
 
 
@@ -200,11 +201,17 @@ def load_exact(
     DTYPE: tl.constexpr,
     SIDE: tl.constexpr,
 ) -> tl.tuple:
-    """Some slots' positions, or -1, and their tokens in float32: zero where unused, and NaN in a row past its limit."""
+    """Some slots' positions, or -1, and their tokens in float32, or zeros."""
     tokens, shift = window_of(record, head, WIDTH, DTYPE, SIDE)
     pins, count = pins_of(record, head, SIDE)
     positions = tl.where(slots < count, tl.load(pins + slots, slots < count, other=-1), slots + shift)
     positions = tl.where(slots < slots_in_use(record, length, SIDE), positions, -1)
     wanted = (positions >= 0)[:, None] & (channels < WIDTH)[None, :]
     tile = tl.load(tokens + slots.to(tl.int64)[:, None] * WIDTH + channels[None, :], wanted, other=0.0).to(tl.float32)
-    return positions, tl.where(length > tl.load(record + LIMIT), float("nan"), tile)
+    return positions, tile
+
+
+@triton.jit
+def checked(result: tl.tensor, record: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """NaN for a row that has passed its limit."""
+    return tl.where(length > tl.load(record + LIMIT), float("nan"), result)

@@ -161,6 +161,8 @@ def attend_splits(
     coded, query_unit = coded_queries(query_rows, basis, KEY_PIECES, SHAPE)
     query_unit *= scale * LOG2_E
     plain = load_queries(query_rows, tl.arange(0, SHAPE.key_tile), SHAPE.key_width) * (scale * LOG2_E)
+    if not SHAPE.has_page_means:
+        shifts = mean_logits(at.pages_of(layer, split)[0], work.head, plain, SHAPE)
 
     sums, unit = codes.empty_sums(SHAPE.block, VALUE_PIECES)
     peak = tl.full((SHAPE.block,), -3e38, tl.float32)
@@ -168,13 +170,14 @@ def attend_splits(
     entries, position, stop = at.pages_of(layer, split)
     while position < stop:
         positions, used = tl.arange(0, PAGE) + position, stop - position
+        held = (positions < stop) & ~at.is_pinned(work.record, work.head, position, KEYS)
         keys, values = at.codes_of(entries, key_offset, KEYS), at.codes_of(entries, value_offset, VALUES)
-        shifts = mean_logits(entries, work.head, plain, SHAPE)
+        if SHAPE.has_page_means:
+            shifts = mean_logits(entries, work.head, plain, SHAPE)
         key_words, value_words = codes.load_words(keys, KEY_PIECES), codes.load_words(values, VALUE_PIECES)
 
         scores = codes.score_page(keys, key_words, key_books, used, coded, KEY_PIECES)
         scores = scores * query_unit[None, :] + shifts[None, :]
-        held = (positions < stop) & ~at.is_pinned(work.record, work.head, position, KEYS)
         weights, decay, peak = _softmax_step(_masked(scores, positions, held, call, work, starts, mask, SHAPE), peak)
         totals = totals * decay[None, :] + weights
         sums, unit = codes.sum_page(values, value_words, value_books, used, weights, decay, sums, unit, VALUE_PIECES)
@@ -269,7 +272,7 @@ def attend_finish(
         sums = sums * decay[None, :] + split_sums * share[None, :]
         split += 1
 
-    result = tl.where(length > tl.load(record + LIMIT), float("nan"), sums / tl.where(total == 0, 1.0, total)[None, :])
+    result = at.checked(sums / tl.where(total == 0, 1.0, total)[None, :], record, length)
     targets = at.vectors_of(out, call, work, work.mine)[None, :] + channels[:, None]
     tl.store(targets, result.to(out.data.dtype.element_ty), present)
     note(call, work, queries, mask, scale, True, SHAPE)

@@ -126,4 +126,4 @@ def dequantize_exact(
     for channel in range(0, WIDTH, CHANNELS):
         channels = channel + tl.arange(0, CHANNELS)
         positions, tile = at.load_exact(record, head, length, slots, channels, WIDTH, out.data.dtype.element_ty, SIDE)
-        _store_tokens(out, row, positions - origin, channels, tile, size, WIDTH)
+        _store_tokens(out, row, positions - origin, channels, at.checked(tile, record, length), size, WIDTH)

@@ -62,7 +62,8 @@ def score_exact(
         slots = tl.arange(0, SHAPE.tokens) + first
         positions, keys = at.load_exact(record, head, length, slots, channels, SHAPE.key_width, SHAPE.key_dtype, KEYS)
         cells, wanted = _cells(out, call, work, positions, positions >= 0)
-        tl.store(cells, tl.dot(keys, plain, input_precision=SHAPE.precision).to(out.data.dtype.element_ty), wanted)
+        scores = at.checked(tl.dot(keys, plain, input_precision=SHAPE.precision), record, length)
+        tl.store(cells, scores.to(out.data.dtype.element_ty), wanted)
         first += SHAPE.tokens
     attention.note(call, work, queries, None, scale, False, SHAPE)
 
@@ -126,4 +127,4 @@ def sum_finish(
         sums += tl.load(partial[None, :] + channels[:, None] * SHAPE.block, present, other=0.0)
         split += 1
     targets = at.vectors_of(out, call, work, work.mine)[None, :] + channels[:, None]
-    tl.store(targets, sums.to(out.data.dtype.element_ty), present)
+    tl.store(targets, at.checked(sums, record, length).to(out.data.dtype.element_ty), present)

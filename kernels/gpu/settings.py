@@ -86,6 +86,7 @@ def shape(keys: Side, values: Side, one_mask_row: bool = True) -> Shape:
         block=BLOCK,
         tokens=32 if max(tiles) <= 128 else 16,
         one_mask_row=one_mask_row,
+        has_page_means=bool(keys.layout and keys.layout.method.is_adaptive),
         precision=PRECISION,
     )
 

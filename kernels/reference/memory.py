@@ -30,8 +30,8 @@ def _slabs(tables: Tables, addresses: Tensor, words: int) -> Iterator[tuple[Tens
     """Tensors that the addresses may lie in, as int16, each with their indices there and which of those are right."""
     memory = tables.memory
     if not tables.is_fixed and len(memory) > 1:
-        memory = sorted(memory, key=Tensor.data_ptr)
-        starts = addresses.new_tensor([slab.data_ptr() for slab in memory])
+        memory = sorted(memory, key=lambda slab: slab.data_ptr())
+        starts = torch.tensor([slab.data_ptr() for slab in memory], device="cpu").to(addresses.device)
         found = torch.bucketize(addresses.contiguous(), starts, right=True).unique().tolist()
         memory = [memory[index - 1] for index in found if index]
     for slab in (each.view(torch.int16).flatten() for each in memory):

@@ -392,7 +392,9 @@ class Sequences:
     @property
     def reserved_nbytes(self) -> int:
         """The part of that which waits for tokens to come."""
-        return self.pool.reserve.free_bytes + self.fixed.table.nbytes if self.pool.reserve and self.fixed else 0
+        if not (self.pool.reserve and self.fixed):
+            return 0
+        return self.pool.reserve.free_bytes + self.fixed.table.nbytes + self.fixed.lengths.nbytes
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = type(self)(copy.deepcopy(self.settings, memo), self.geometry, self.device)
