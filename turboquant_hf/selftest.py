@@ -103,7 +103,7 @@ def _errors(
     yield "plain vectors", _vectors_error(backend, layer), TOLERANCE
     backend.append(tables, keys[:, :, :3], values[:, :, :3], None)
     appended = tokens(reference, layer)[:, :, _TOKENS - 1 :]
-    yield "append", relative_error(appended, torch.cat([keys, values])[:, :, [-1, 0, 1, 2]]), 0
+    yield "append", relative_error(appended, torch.cat([keys, values]).cpu()[:, :, [-1, 0, 1, 2]]), 0
 
 
 def check_kernels(device: torch.device, backend: Backend | None = None) -> list[dict[str, object]]:
