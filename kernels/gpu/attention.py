@@ -45,10 +45,11 @@ def load_queries(starts: tl.tensor, channels: tl.tensor, WIDTH: tl.constexpr) ->
 @triton.jit
 def coded_queries(starts: tl.tensor, basis: tl.tensor, PIECES: tl.constexpr, SHAPE: tl.constexpr) -> tl.tuple:
     """Queries go into the keys' coordinates; keys never come out of them. Returns what `narrow_queries` does."""
+    BLOCK: tl.constexpr = SHAPE.block
     PADDED: tl.constexpr = (SHAPE.key_width + 15) // 16 * 16
     coded = ()
     for i in tl.static_range(len(PIECES)):
-        piece = tl.zeros((PIECES[i].chunks * CHUNK, SHAPE.block), tl.float32)
+        piece = tl.zeros((PIECES[i].chunks * CHUNK, BLOCK), tl.float32)
         for channel in range(0, PADDED, CHANNELS):
             step = channel + tl.arange(0, CHANNELS)
             tile = tl.load(basis + codes.columns_of(PIECES[i])[:, None] * PADDED + step[None, :])
@@ -151,6 +152,7 @@ def attend_splits(
     VALUE_PIECES: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
+    BLOCK: tl.constexpr = SHAPE.block
     split = at.my_split(layer)
     work = at.my_work(layer, call, starts, tl.load(split + OWNER), SHAPE.block)
     if (tl.load(split + PAGES) == 0) | work.is_idle:
@@ -165,8 +167,8 @@ def attend_splits(
         shifts = mean_logits(at.pages_of(layer, split)[0], work.head, plain, SHAPE)
 
     sums, unit = codes.empty_sums(SHAPE.block, VALUE_PIECES)
-    peak = tl.full((SHAPE.block,), -3e38, tl.float32)
-    totals = tl.zeros((PAGE, SHAPE.block), tl.float32)  # reduced over tokens once, after the loop
+    peak = tl.full((BLOCK,), -3e38, tl.float32)
+    totals = tl.zeros((PAGE, BLOCK), tl.float32)  # reduced over tokens once, after the loop
     entries, position, stop = at.pages_of(layer, split)
     while position < stop:
         positions, used = tl.arange(0, PAGE) + position, stop - position
@@ -237,14 +239,16 @@ def attend_finish(
     out: Strided,
     SHAPE: tl.constexpr,
 ) -> None:
+    BLOCK: tl.constexpr = SHAPE.block
+    VALUE_TILE: tl.constexpr = SHAPE.value_tile
     work = at.my_work(layer, call, starts, tl.program_id(0).to(tl.int64), SHAPE.block)
     if work.is_idle:
         return
     record, head, length = work.record, work.head, work.length
     key_channels, channels = tl.arange(0, SHAPE.key_tile), tl.arange(0, SHAPE.value_tile)
     plain = load_queries(at.vectors_of(queries, call, work, work.mine), key_channels, SHAPE.key_width)
-    sums = tl.zeros((SHAPE.value_tile, SHAPE.block), tl.float32)
-    peak, total = tl.full((SHAPE.block,), -3e38, tl.float32), tl.zeros((SHAPE.block,), tl.float32)
+    sums = tl.zeros((VALUE_TILE, BLOCK), tl.float32)
+    peak, total = tl.full((BLOCK,), -3e38, tl.float32), tl.zeros((BLOCK,), tl.float32)
 
     first, count = 0, at.slots_in_use(record, length, KEYS)
     while first < count:

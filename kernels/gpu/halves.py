@@ -78,6 +78,7 @@ def sum_splits(
     PIECES: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
+    BLOCK: tl.constexpr = SHAPE.block
     split = at.my_split(layer)
     if tl.load(split + PAGES) == 0:
         return
@@ -85,7 +86,7 @@ def sum_splits(
     offset = at.frame_of(split, work.head, VALUES)[1]
     sums, unit = codes.empty_sums(SHAPE.block, PIECES)
     # Weights must fit fp16, so they are taken over the largest so far.
-    largest, total = tl.full((SHAPE.block,), 1e-30, tl.float32), tl.zeros((SHAPE.block,), tl.float32)
+    largest, total = tl.full((BLOCK,), 1e-30, tl.float32), tl.zeros((BLOCK,), tl.float32)
     entries, position, stop = at.pages_of(layer, split)
     while position < stop:
         page, positions = at.codes_of(entries, offset, VALUES), tl.arange(0, PAGE) + position
@@ -107,9 +108,11 @@ def sum_finish(
     layer: Layer, call: Call, weights: Strided, partials: tl.tensor, splits: tl.int32, out: Strided, SHAPE: tl.constexpr
 ) -> None:
     """`splits` is 0 if `sum_splits` has not run, because the values stay exact."""
+    BLOCK: tl.constexpr = SHAPE.block
+    VALUE_TILE: tl.constexpr = SHAPE.value_tile
     work = at.my_work(layer, call, None, tl.program_id(0).to(tl.int64), SHAPE.block)
     record, head, length, channels = work.record, work.head, work.length, tl.arange(0, SHAPE.value_tile)
-    sums = tl.zeros((SHAPE.value_tile, SHAPE.block), tl.float32)
+    sums = tl.zeros((VALUE_TILE, BLOCK), tl.float32)
     first, count = 0, at.slots_in_use(record, length, VALUES)
     while first < count:
         slots = tl.arange(0, SHAPE.tokens) + first
