@@ -168,7 +168,7 @@ def attend_splits(
 
     sums, unit = codes.empty_sums(SHAPE.block, VALUE_PIECES)
     peak = tl.full((BLOCK,), -3e38, tl.float32)
-    totals = tl.zeros((PAGE, BLOCK), tl.float32)  # reduced over tokens once, after the loop
+    total = tl.zeros((BLOCK,), tl.float32)
     entries, position, stop = at.pages_of(layer, split)
     while position < stop:
         positions, used = tl.arange(0, PAGE) + position, stop - position
@@ -181,11 +181,11 @@ def attend_splits(
         scores = codes.score_page(keys, key_words, key_books, used, coded, KEY_PIECES)
         scores = scores * query_unit[None, :] + shifts[None, :]
         weights, decay, peak = _softmax_step(_masked(scores, positions, held, call, work, starts, mask, SHAPE), peak)
-        totals = totals * decay[None, :] + weights
+        total = total * decay + tl.sum(weights, 0)
         sums, unit = codes.sum_page(values, value_words, value_books, used, weights, decay, sums, unit, VALUE_PIECES)
         entries, position = at.next_page(entries), position + PAGE
 
-    total, out = tl.sum(totals, 0), partial_of(partials, tl.program_id(0), SHAPE)
+    out = partial_of(partials, tl.program_id(0), SHAPE)
     store_values(out, layer, sums, tl.zeros_like(total) + unit, total, VALUE_PIECES, SHAPE)
     tl.store(out + SHAPE.value_width * SHAPE.block, peak)
     tl.store(out + (SHAPE.value_width + 1) * SHAPE.block, total)
