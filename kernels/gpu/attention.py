@@ -172,7 +172,6 @@ def attend_splits(
     entries, position, stop = at.pages_of(layer, split)
     while position < stop:
         positions, used = tl.arange(0, PAGE) + position, stop - position
-        held = (positions < stop) & ~at.is_pinned(work.record, work.head, position, KEYS)
         keys, values = at.codes_of(entries, key_offset, KEYS), at.codes_of(entries, value_offset, VALUES)
         if SHAPE.has_page_means:
             shifts = mean_logits(entries, work.head, plain, SHAPE)
@@ -180,6 +179,7 @@ def attend_splits(
 
         scores = codes.score_page(keys, key_words, key_books, used, coded, KEY_PIECES)
         scores = scores * query_unit[None, :] + shifts[None, :]
+        held = (positions < stop) & ~at.is_pinned(work.record, work.head, position, KEYS)
         weights, decay, peak = _softmax_step(_masked(scores, positions, held, call, work, starts, mask, SHAPE), peak)
         total = total * decay + tl.sum(weights, 0)
         sums, unit = codes.sum_page(values, value_words, value_books, used, weights, decay, sums, unit, VALUE_PIECES)
