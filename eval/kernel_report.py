@@ -12,7 +12,8 @@ from turboquant_hf.kernels import gpu
 from turboquant_hf.kernels.gpu import offline
 from turboquant_hf.kernels.tables import Queries
 from turboquant_hf.recipe import Recipe
-from turboquant_hf.storage.sequences import Sequences, Settings
+from turboquant_hf.storage.sequences import Sequences
+from turboquant_hf.storage.settings import Settings
 
 
 def kernel_reports(

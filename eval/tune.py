@@ -24,7 +24,7 @@ from turboquant_hf.format.layout import PAGE
 from turboquant_hf.hf.layer import PackedLayer
 from turboquant_hf.hf.report import storage_bytes
 from turboquant_hf.recipe import Bits
-from turboquant_hf.storage.sequences import Settings
+from turboquant_hf.storage.settings import Settings
 from turboquant_hf.storage.upkeep import filled, take_prompt
 
 # Ratios are against bf16 at this many tokens, with every byte counted.

@@ -20,7 +20,8 @@ from turboquant_hf.kernels.tables import ENDLESS, Queries
 from turboquant_hf.policy.queries import Observation
 from turboquant_hf.storage import attention
 from turboquant_hf.storage.history import Frame, Segment
-from turboquant_hf.storage.sequences import Sequences, Settings
+from turboquant_hf.storage.sequences import Sequences
+from turboquant_hf.storage.settings import Settings
 from turboquant_hf.storage.tails import Tails
 from turboquant_hf.storage.upkeep import finish, upkeep
 
@@ -108,7 +109,8 @@ class Backend:
         self.close(self.kernels.logits(tables, Queries(query, 1, origin, size)), query.double() @ keys.mT)
         self.close(self.kernels.weighted_sum(tables, Queries(weights, 1, origin, size)), weights.double() @ values)
         self.close(attention.dequantize(self.kernels, tables, KEYS, origin, size, True), keys)
-        self.close(attention.dequantize(self.kernels, tables, VALUES, origin, size, True, range(1, 2)), values[:, 1:])
+        self.kernels.dequantize(tables, VALUES, origin, 1, out := self.randn(*values[:, 1:].shape))
+        self.close(out, values[:, 1:])
 
 
 def with_a_segment_for_each_run(layer):

@@ -11,7 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from turboquant_hf.format.layout import KEYS, VALUES
 from turboquant_hf.kernels.tables import ENDLESS, Queries
 from turboquant_hf.storage.pool import PagePool, Reserve
-from turboquant_hf.storage.sequences import Sequences, Settings
+from turboquant_hf.storage.sequences import Sequences
+from turboquant_hf.storage.settings import Settings
 from turboquant_hf.storage.upkeep import upkeep
 
 

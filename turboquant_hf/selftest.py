@@ -13,7 +13,8 @@ from turboquant_hf.kernels.backend import Backend, backend_for
 from turboquant_hf.kernels.tables import Queries
 from turboquant_hf.recipe import Recipe
 from turboquant_hf.storage import attention
-from turboquant_hf.storage.sequences import Sequences, Settings
+from turboquant_hf.storage.sequences import Sequences
+from turboquant_hf.storage.settings import Settings
 from turboquant_hf.storage.upkeep import filled
 from turboquant_hf.vectors import TurboQuant, TurboQuantConfig
 

@@ -20,7 +20,8 @@ from turboquant_hf.policy.schedule import STEP_TOKENS
 from turboquant_hf.recipe import Recipe
 from turboquant_hf.storage import attention
 from turboquant_hf.storage.pool import bookkeeping
-from turboquant_hf.storage.sequences import Sequences, Settings
+from turboquant_hf.storage.sequences import Sequences
+from turboquant_hf.storage.settings import Settings
 from turboquant_hf.storage.upkeep import finish, upkeep
 
 _CPU = torch.device("cpu")

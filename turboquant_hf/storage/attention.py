@@ -20,17 +20,12 @@ def is_many(tables: Tables, side: int, vectors: Tensor) -> bool:
     return heads * count > MOST_PACKED_QUERIES * tables.geometry.sides[side].heads and not tables.is_fixed
 
 
-def dequantize(
-    backend: Backend, tables: Tables, side: int, origin: int, size: int, is_full: bool, heads: range | None = None
-) -> Tensor:
+def dequantize(backend: Backend, tables: Tables, side: int, origin: int, size: int, is_full: bool) -> Tensor:
     """[rows, heads, size, width] in the model's dtype. Unless every row `is_full`, what it does not hold is zero."""
-    count, width, dtype, _ = tables.geometry.sides[side]
-    heads = heads or range(count)
-    out = (tables.table.new_empty if is_full else tables.table.new_zeros)(
-        tables.extent.rows, len(heads), size, width, dtype=dtype
-    )
-    if out.numel():
-        backend.dequantize(tables, side, origin, heads.start, out)
+    heads, width, dtype, _ = tables.geometry.sides[side]
+    make = tables.table.new_empty if is_full else tables.table.new_zeros
+    if (out := make(tables.extent.rows, heads, size, width, dtype=dtype)).numel():
+        backend.dequantize(tables, side, origin, 0, out)
     return out
 
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES, pages_for
-from turboquant_hf.kernels.backend import Backend
+from turboquant_hf.kernels.backend import Backend, backend_for
 from turboquant_hf.kernels.tables import PAGE_WORDS, ROW_WORDS, SPLIT_WORDS, Extent, Geometry, Tables
 from turboquant_hf.policy import pinning, refitting, schedule
 from turboquant_hf.recipe import Recipe
-from turboquant_hf.storage.pool import rows_for
+from turboquant_hf.storage.pool import PagePool, Reserve, rows_for
 from turboquant_hf.storage.rows import Row, memory_of, table_of
 from turboquant_hf.storage.tails import Form, TailShape
 
@@ -33,7 +33,7 @@ class Sizes(NamedTuple):
         spare = schedule.STEP_TOKENS + PAGE
         return TailShape(self.forms, tuple(x + spare for x in capacities), pinning.MOST_PINS, schedule.FIT_QUERIES)
 
-    def reserve(self, backend: Backend) -> int:
+    def _reserve(self, backend: Backend) -> int:
         """In rows of the pool: every page, a segment and a tail. Until the first fit, the tail borrows the pages' room.
 
         Further segments get slabs of their own, unless the back end could not reach those.
@@ -55,7 +55,15 @@ class Sizes(NamedTuple):
         tail = rows_for(*TailShape(self.forms, tuple(capacities), self.recipe.pinned, schedule.PIN_QUERIES).spec)
         return self.rows * (pages * page + segment * bool(pages) + tail)
 
-    def tables(self, backend: Backend, device: torch.device) -> Tables:
+    def allocate(self, pool: PagePool, reserves: bool) -> Tables:
+        """Give the pool its reserve, and make the fixed tables."""
+        backend = backend_for(pool.device, self.geometry.sides)
+        pool.reserve = Reserve(self._reserve(backend) if reserves or not backend.FOLLOWS_ADDRESSES else 1, pool.device)
+        backend.prepare(self.geometry, pool.device)
+        torch._dynamo.mark_static_address(pool.reserve.words)
+        return self._tables(backend, pool.device)
+
+    def _tables(self, backend: Backend, device: torch.device) -> Tables:
         """Empty, and marked so that Inductor captures them in a CUDA graph where they are."""
         pages, tail = pages_for(self.max_length) if self.geometry.layouts else 0, self._largest_tail()
         even = -(-self.rows * pages // backend.split_pages(self.rows * pages * self.forms[KEYS].heads))

@@ -22,7 +22,7 @@ from turboquant_hf.kernels.tables import (
 )
 from turboquant_hf.policy.planning import Tally
 from turboquant_hf.storage.history import History, Segment
-from turboquant_hf.storage.pool import Block
+from turboquant_hf.storage.pool import Block, Slab
 from turboquant_hf.storage.tails import Parts, Tail, offsets
 
 
@@ -42,16 +42,19 @@ class Row(NamedTuple):
         )
 
 
+def slabs_of(rows: Sequence[Row]) -> set[Slab]:
+    return set().union({row.tail.block.slab for row in rows}, *(row.history.slabs for row in rows))
+
+
 def memory_of(rows: Sequence[Row], geometry: Geometry, device: torch.device) -> list[Tensor]:
     """All that a table of these rows points at."""
-    slabs = set().union({row.tail.block.slab for row in rows}, *(row.history.slabs for row in rows))
     segments, shared = {segment for row in rows for segment, _ in row.history.stretches}, []
     for side, (*_, layout) in enumerate(geometry.sides):
         if layout and any(not segment.frames[side].basis for segment in segments):
             shared.append(plain_basis(layout, geometry.seed, device).matrix)
         if layout and any(segment.is_blank for segment in segments):
             shared.append(blank_page(layout, device))
-    return [slab.words for slab in slabs] + shared
+    return [slab.words for slab in slabs_of(rows)] + shared
 
 
 def _frames(segment: Segment[Block], geometry: Geometry, device: torch.device) -> np.ndarray:

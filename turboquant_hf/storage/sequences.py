@@ -6,7 +6,6 @@ between steps, and ends in `changed()`.
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Self
 from weakref import WeakSet
@@ -17,48 +16,18 @@ from torch import Tensor
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES
 from turboquant_hf.format.notes import UNSEEN
 from turboquant_hf.kernels.backend import backend_for
-from turboquant_hf.kernels.tables import ENDLESS, Geometry, Side, Tables
+from turboquant_hf.kernels.tables import ENDLESS, Geometry, Tables
 from turboquant_hf.policy import schedule
 from turboquant_hf.policy.planning import Tally
-from turboquant_hf.recipe import Recipe
 from turboquant_hf.storage import cropping, reserving
 from turboquant_hf.storage.contents import Contents, contents_of, rows_of
 from turboquant_hf.storage.history import mapped
-from turboquant_hf.storage.pool import PagePool, Reserve, bookkeeping, write
-from turboquant_hf.storage.rows import Row, memory_of, table_of
+from turboquant_hf.storage.pool import PagePool, bookkeeping, write
+from turboquant_hf.storage.rows import Row, memory_of, slabs_of, table_of
+from turboquant_hf.storage.settings import Settings
 from turboquant_hf.storage.tails import Form, Tail, Tails, TailShape
 
 _CPU = torch.device("cpu")
-
-
-@dataclass
-class Settings:
-    """All of a layer but its rows."""
-
-    recipe: Recipe
-    sliding_window: int = ENDLESS
-    max_length: int | None = None  # with it, the layer gets fixed tables at the end of its first call
-    reserves: bool = True  # and room for that many tokens
-    is_latent: bool = False
-    is_blind: bool = False  # attention has run without showing its queries
-    has_queries: bool = False  # it has shown some
-    oldest: int = 0  # what is stored before this position is no token, but filler
-    horizon: int | None = None  # a crop may go back to this length, however far the sliding window has moved on
-
-    def geometry(self, forms: Sequence[Sequence[Any]]) -> Geometry:
-        """For keys and values of these heads, widths and dtypes, if they were to begin packing now."""
-        heads, widths, dtypes, *_ = zip(*forms, strict=True)
-        is_blind = self.is_blind and not self.has_queries
-        layouts = schedule.layouts(self.recipe, heads, widths, self.sliding_window, self.is_latent, is_blind)
-        sides = [Side(*each) for each in zip(heads, widths, dtypes, layouts, strict=True)]
-        return Geometry.of(sides, self.sliding_window, self.recipe.seed)
-
-    def visible_from(self, length: int) -> int:
-        """The first position that the token after `length` others may see."""
-        return max(length - self.sliding_window + 1, 0)
-
-    def needed_from(self, length: int) -> int:
-        return self.visible_from(length if self.horizon is None else min(length, self.horizon))
 
 
 class Sequences:
@@ -276,8 +245,8 @@ class Sequences:
         with bookkeeping(self.device):
             self.rows, self.settings.horizon = [self._empty_row() for _ in self.rows], self.settings.horizon and 0
             self.settings.oldest, self.revision = 0, self.revision + 1
-            self.count([1] * len(self.rows))  # whatever the device has reached, it is told
-            self.changed([0] * len(self.rows))
+            self._set_lengths([0] * len(self.rows))
+            self.changed()
 
     def _cropped(self, row: Row, length: int, old_length: int) -> Row:
         if not length:
@@ -329,17 +298,10 @@ class Sequences:
 
     def fix(self, rows: int, pool: PagePool) -> Tables | None:
         """Fixed tables for so many rows, and a reserve in `pool`, if the layer has a `max_length`."""
-        settings = self.settings
-        if not settings.max_length or not rows:
+        if not self.settings.max_length or not rows:
             return None
-        sizes = reserving.Sizes(self.geometry, self.forms, settings.recipe, settings.max_length, rows)
-        backend = backend_for(pool.device, self.geometry.sides)
-        pool.reserve = Reserve(
-            sizes.reserve(backend) if settings.reserves or not backend.FOLLOWS_ADDRESSES else 1, pool.device
-        )
-        backend.prepare(self.geometry, pool.device)
-        torch._dynamo.mark_static_address(pool.reserve.words)
-        return sizes.tables(backend, pool.device)
+        sizes = reserving.Sizes(self.geometry, self.forms, self.settings.recipe, self.settings.max_length, rows)
+        return sizes.allocate(pool, self.settings.reserves)
 
     def adopt_fixed(self, fixed: Tables | None) -> None:
         if fixed:
@@ -372,7 +334,7 @@ class Sequences:
         """An offloaded layer moves twice a step, so its slabs move as they are."""
         if not is_offloading or self.fixed or self.pool.is_shared:
             return self.fill(self.contents(device), device)
-        slabs = list(set().union({row.tail.block.slab for row in self.rows}, *(row.history.slabs for row in self.rows)))
+        slabs = list(slabs_of(self.rows))
         with bookkeeping(device):
             moved = [slab.words.to(device, non_blocking=device.type == "cuda") for slab in slabs]
         for slab, words in zip(slabs, moved, strict=True):

@@ -12,7 +12,8 @@ from turboquant_hf.policy.queries import Observation, latest_ordinals
 from turboquant_hf.storage.batches import Batch, Job, batches
 from turboquant_hf.storage.packer import pack
 from turboquant_hf.storage.pool import bookkeeping
-from turboquant_hf.storage.sequences import Sequences, Settings
+from turboquant_hf.storage.sequences import Sequences
+from turboquant_hf.storage.settings import Settings
 from turboquant_hf.storage.tails import Tails, TailShape
 
 

@@ -17,7 +17,7 @@ from turboquant_hf.storage.history import Frame, History, Run, Segment, run_page
 from turboquant_hf.storage.saved import header
 from turboquant_hf.storage.saved.header import SIDES, Count, Entry, Position, SavedLayout, either
 from turboquant_hf.storage.saved.reading import ANY, FLOATS, SOME, Reader, frame_of, geometry_of, require
-from turboquant_hf.storage.sequences import Settings
+from turboquant_hf.storage.settings import Settings
 from turboquant_hf.storage.tails import Parts
 
 _FLOAT32 = torch.finfo(torch.float32)

@@ -15,7 +15,8 @@ from turboquant_hf.storage.history import Frame, History, Run, Segment
 from turboquant_hf.storage.saved import header
 from turboquant_hf.storage.saved.header import SIDES, Entry, Position, SavedLayout, Size
 from turboquant_hf.storage.saved.reading import ANY, PIN_COUNTS, Reader, dtype_name, frame_of, geometry_of, require
-from turboquant_hf.storage.sequences import Sequences, Settings
+from turboquant_hf.storage.sequences import Sequences
+from turboquant_hf.storage.settings import Settings
 from turboquant_hf.storage.tails import Parts
 
 Positive = Annotated[Size, Field(gt=0)]

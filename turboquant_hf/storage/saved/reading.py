@@ -17,7 +17,7 @@ from turboquant_hf.policy.pinning import MOST_PINS
 from turboquant_hf.storage.contents import Contents
 from turboquant_hf.storage.history import Frame
 from turboquant_hf.storage.reserving import most_stretches
-from turboquant_hf.storage.sequences import Settings
+from turboquant_hf.storage.settings import Settings
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 ANY, SOME, PIN_COUNTS = range(2**20), range(1, 2**20), range(MOST_PINS + 1)

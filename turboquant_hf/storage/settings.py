@@ -1,0 +1,37 @@
+"""What a layer is told and has learnt, apart from its tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from turboquant_hf.kernels.tables import ENDLESS, Geometry, Side
+from turboquant_hf.policy import schedule
+from turboquant_hf.recipe import Recipe
+
+
+@dataclass
+class Settings:
+    recipe: Recipe
+    sliding_window: int = ENDLESS
+    max_length: int | None = None  # with it, the layer gets fixed tables at the end of its first call
+    reserves: bool = True  # and room for that many tokens
+    is_latent: bool = False
+    is_blind: bool = False  # attention has run without showing its queries
+    has_queries: bool = False  # it has shown some
+    oldest: int = 0  # what is stored before this position is no token, but filler
+    horizon: int | None = None  # a crop may go back to this length, however far the sliding window has moved on
+
+    def geometry(self, forms: Sequence[Sequence[Any]]) -> Geometry:
+        """For keys and values of these heads, widths and dtypes, if they were to begin packing now."""
+        heads, widths, dtypes, *_ = zip(*forms, strict=True)
+        is_blind = self.is_blind and not self.has_queries
+        layouts = schedule.layouts(self.recipe, heads, widths, self.sliding_window, self.is_latent, is_blind)
+        sides = [Side(*each) for each in zip(heads, widths, dtypes, layouts, strict=True)]
+        return Geometry.of(sides, self.sliding_window, self.recipe.seed)
+
+    def visible_from(self, length: int) -> int:
+        """The first position that the token after `length` others may see."""
+        return max(length - self.sliding_window + 1, 0)
+
+    def needed_from(self, length: int) -> int:
+        return self.visible_from(length if self.horizon is None else min(length, self.horizon))
