@@ -1,5 +1,5 @@
 # 6x smaller than bf16.
 extends: default
-key_bits: [4, 2, 2, 2]  # 2.5 bits on average, most of them where queries look
+bits: 2.25
 key_signs: none
-value_bits: 2
+pinned: 48

@@ -1,7 +1,6 @@
 # 4x smaller than bf16, and more faithful than fp8.
-key_bits: 3
-key_signs: error  # the index and the sign of its error make one nibble
-value_bits: 3
+# With no `bits`, the cache allots what 3-bit indices on both sides and the keys' signs add up to: 3.5 a coordinate.
+key_signs: error
 method: fitted
 window: 56  # recent tokens kept exact
 pinned: 16  # first and most attended tokens kept exact

@@ -38,7 +38,11 @@ def kernel_reports(
         for side in (KEYS, VALUES):
             gpu.dequantize(tables, side, 0, 0, vectors)
         encoder = Encoder(square, square[:, :, 0], square if layout.sketch else None)
+        if layout.method.is_allotted:
+            encoder = encoder._replace(plan=square.int(), page_rows=1)
         gpu.encode(layout, vectors, square[:, :, :1].bfloat16(), encoder)
+        if layout.method.is_allotted:  # which plain vectors never are
+            return
         gpu.score(layout, [slab], PAGE, torch.empty(4, layout.columns))
         gpu.accumulate(value_layout, [slab], torch.empty(4, PAGE))
         gpu.unpack(layout, slab)

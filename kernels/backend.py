@@ -55,7 +55,7 @@ class Backend(Protocol):
     def encode(self, layout: Layout, vectors: Tensor, means: Tensor, encoder: Encoder) -> Tensor:
         """Whole pages [batch, heads, tokens, width], with means [batch, heads, pages, padded], to their words.
 
-        Those are [pages, batch, heads, rows, PAGE].
+        Those are [pages, batch, heads, rows, PAGE], or [pages, batch, 1, `encoder.page_rows`, PAGE] if it has a plan.
         """
 
     # The rest serve plain vectors, which have no mean and no basis. Their slabs are [pages, rows, PAGE].

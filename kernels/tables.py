@@ -44,9 +44,9 @@ ROW = record(
 )
 # How one side of a split decodes. Strides are from head to head in bytes, and 0 for what heads share.
 FRAME = record(
-    "basis",  # address of [heads, columns, padded] bf16
+    "basis",  # address of `Basis.matrix`
     "basis_stride",
-    "codes_stride",
+    "codes_stride",  # 0 too where widths are allotted: the plan in the basis says where each head is
 )
 # Consecutive pages of one row, with one basis a side and one mean of values: the work of a thread or a GPU program.
 SPLIT = record(
@@ -110,6 +110,11 @@ class Geometry:
         """Whether both sides are packed, or neither."""
         return len(self.layouts) != 1
 
+    @cached_property
+    def is_allotted(self) -> bool:
+        """Both sides are, or neither."""
+        return any(layout.method.is_allotted for layout in self.layouts)
+
     def constants(self, device: torch.device) -> list[Tensor]:
         """What a table may point at besides its layer's own memory."""
         bases = [plain_basis(layout, self.seed, device).matrix for layout in self.layouts]
@@ -120,7 +125,7 @@ class Geometry:
 def blank_page(layout: Layout, device: torch.device) -> Tensor:
     """Its scales are zero, so each of its tokens decodes to the mean."""
     with torch.inference_mode(False):
-        return torch.zeros(layout.rows, PAGE, dtype=torch.int16, device=device)
+        return torch.zeros(layout.rows + layout.method.is_allotted, PAGE, dtype=torch.int16, device=device)
 
 
 class Extent(NamedTuple):

@@ -39,7 +39,7 @@ def stores_zeros(monkeypatch):
     """Sabotage: every packed token decodes to zero."""
     from turboquant_hf.storage import encoding, fitting
 
-    write, fitted_segment = encoding.write, fitting.fitted_segment
+    write, fitted_segment = encoding.write, fitting.Fitting.segment
 
     def without_means(*args):
         segment = fitted_segment(*args)
@@ -49,7 +49,7 @@ def stores_zeros(monkeypatch):
         return segment
 
     monkeypatch.setattr(encoding, "write", lambda blocks, tensors: write(blocks, [x * 0 for x in tensors]))
-    monkeypatch.setattr(fitting, "fitted_segment", without_means)
+    monkeypatch.setattr(fitting.Fitting, "segment", without_means)
 
 
 def pretrained(name):

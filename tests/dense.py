@@ -2,6 +2,8 @@
 
 import torch
 
+from turboquant_hf.format import allotted
+from turboquant_hf.format.allotted import Record
 from turboquant_hf.format.bases import plain_basis
 from turboquant_hf.format.layout import PAGE
 from turboquant_hf.storage.tails import Tails
@@ -11,7 +13,11 @@ def decode_run(layer, run, side):
     layout, frame = layer.geometry.sides[side].layout, run.segment.frames[side]
     means = run.means[side].tensor if run.means[side] else frame.mean.tensor.expand(run.pages, -1, -1)
     pages = means[:, :, None].double().expand(-1, -1, PAGE, -1)
-    if not run.segment.is_blank:
+    if layout.method.is_allotted and not run.segment.is_blank:
+        record = Record.of(frame.basis.tensor, layout.padded)
+        words = run.codes[side].tensor[:, 0, allotted.code_rows(record.plan)]
+        pages = pages + allotted.scaled_levels(record.plan, words, torch.float64) @ record.matrix(torch.float64)
+    elif not run.segment.is_blank:
         basis = frame.basis.tensor if frame.basis else plain_basis(layout, layer.geometry.seed, layer.device).matrix
         pages = (
             pages + layout.method.levels(layout, run.codes[side].tensor.mT.contiguous(), torch.float64) @ basis.double()

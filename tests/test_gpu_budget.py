@@ -11,7 +11,8 @@ pytest.importorskip("triton")
 REPORT = """
 import json, sys
 from turboquant_hf.eval.kernel_report import kernel_reports
-target, recipe, cases = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
+from turboquant_hf import Recipe
+target, recipe, cases = sys.argv[1], Recipe(3, 3) if sys.argv[2] == "stated" else sys.argv[2], json.loads(sys.argv[3])
 print(json.dumps([row._asdict() for case in cases for row in kernel_reports(target, recipe, *case)]))
 """
 
@@ -23,6 +24,7 @@ def compiled(target, recipe, *cases):
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 def test_every_kernel_compiles_without_spills(target):
     rows = compiled(target, "default", (128, False), (128, True), (64, False), (64, True))
+    rows += compiled(target, "stated", (128, False))
     assert {row["kernel"] for row in rows} == TRITON_KERNELS
     assert [row for row in rows if row["spill_bytes"]] == []
     loop = next(row for row in rows if row["kernel"] == "attend_splits")

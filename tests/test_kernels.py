@@ -10,6 +10,8 @@ from dense import decode, sdpa_by_row
 from helpers import DEVICE, error
 
 from turboquant_hf import Recipe
+from turboquant_hf.format import allotted
+from turboquant_hf.format.allotted import Record
 from turboquant_hf.format.bases import Basis, encoder_for, plain_basis
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES
 from turboquant_hf.format.notes import HIDDEN, SEEN, UNSEEN
@@ -19,7 +21,6 @@ from turboquant_hf.kernels.cpu import simd, threads
 from turboquant_hf.kernels.tables import ENDLESS, Queries
 from turboquant_hf.policy.queries import Observation
 from turboquant_hf.storage import attention
-from turboquant_hf.storage.history import Frame, Segment
 from turboquant_hf.storage.sequences import Sequences
 from turboquant_hf.storage.settings import Settings
 from turboquant_hf.storage.tails import Tails
@@ -29,7 +30,9 @@ TOLERANCE = {"reference": 1e-5, "cpu": 1e-5, "gpu": 2e-3}  # the GPU's products 
 LAYOUTS = {
     "default-128": ("default", 128),
     "default-72": ("default", 72),
-    "compact-64": ("compact", 64),
+    "extreme-64": ("extreme", 64),
+    "six-bits": (Recipe(bits=6), 48),
+    "stated-128": (Recipe(3, 3), 128),
     "qjl-fitted": (Recipe(key_bits=[3, 2], key_signs="qjl"), 32),
     "paper-48": ("paper", 48),
     "paper-2.5": ("paper-2.5", 64),
@@ -60,6 +63,11 @@ class Backend:
     def randn(self, *shape):
         return torch.randn(shape).to(self.device)
 
+    def tokens(self, batch, count, width):
+        """Channels differ in size, and more so in the second head, so that every width gets allotted."""
+        sizes = torch.stack([torch.logspace(0, -fall, width) for fall in (0.5, 2)])[:, None]
+        return self.randn(batch, 2, count, width) * sizes.to(self.device) + 1
+
     def layer(
         self, recipe, width, length=None, dtype=torch.float32, batch=2, size=1.0, pieces=1, value_width=None, **settings
     ):
@@ -67,7 +75,7 @@ class Backend:
         widths = (width, value_width or width)
         length, layer = length or max(4 * max(widths), 256) + 150, None
         for _ in range(pieces):
-            keys, values = ((self.randn(batch, 2, length // pieces, n) + 1).mul(size).to(dtype) for n in widths)
+            keys, values = (self.tokens(batch, length // pieces, n).mul(size).to(dtype) for n in widths)
             layer = layer or Sequences.like(Settings(Recipe.load(recipe), has_queries=True, **settings), keys, values)
             self.prompt(layer, keys, values)
         layer.crop([layer.rows[0].history.end - 37] * batch)
@@ -119,8 +127,10 @@ def with_a_segment_for_each_run(layer):
         runs = []
         for shift, run in enumerate(row.history.runs):
             keys, values = run.segment.frames
-            basis, mean = (layer.pool.store([x.tensor.roll(shift, -1)])[0] for x in (keys.basis, values.mean))
-            runs.append(replace(run, segment=Segment((keys._replace(basis=basis), Frame(mean)))))
+            basis, mean = layer.pool.store([keys.basis.tensor, values.mean.tensor.roll(shift, -1)])
+            Record.of(basis.tensor, mean.shape[1]).coordinates.mul_(1 + shift / 8)
+            frames = (keys._replace(basis=basis), values._replace(mean=mean))
+            runs.append(replace(run, segment=replace(run.segment, frames=frames)))
         layer.rows[index] = row._replace(history=replace(row.history, runs=tuple(runs)))
     layer.changed()
 
@@ -174,6 +184,12 @@ def test_blank_pages_between_others(backend):
     assert [(segment.is_blank, pages) for segment, pages in layer.rows[0].history.stretches] == [(0, 1), (1, 3), (0, 2)]
     backend.check_reading(layer)
     assert error(decode(layer, VALUES)[0][:, 128:512], vectors[1, 0, :, 128:512]) < 4e-3
+
+
+def test_the_layouts_above_have_every_allotted_width():
+    layers = (Backend("cpu").layer(*LAYOUTS[name], batch=1) for name in ("default-128", "extreme-64", "six-bits"))
+    plans = [encoder_of(layer, side)[1].plan for layer in layers for side in (KEYS, VALUES)]
+    assert {bits for plan in plans for bits in plan[..., allotted.BITS].flatten().tolist()} == set(range(9))
 
 
 def test_more_pins_than_a_tile(backend):
@@ -256,17 +272,29 @@ def test_the_widest_head(backend):
 
 
 def encoder_of(layer, side):
-    layout, frame = layer.geometry.sides[side].layout, layer.rows[0].history.segment.frames[side]
-    basis = (frame.basis.tensor, frame.importance.tensor) if frame.basis else plain_basis(layout, 0, layer.device)
-    return layout, encoder_for(layout, Basis(*(x[None] for x in basis)))
+    """Each row's."""
+    layout, segments = layer.geometry.sides[side].layout, [row.history.segment for row in layer.rows]
+    frames = [segment.frames[side] for segment in segments]
+    bases = [(x.basis.tensor, x.importance.tensor) if x.basis else plain_basis(layout, 0, layer.device) for x in frames]
+    basis = Basis(*map(torch.stack, zip(*bases, strict=True)))
+    return layout, encoder_for(layout, basis, max(segment.page_rows[side] for segment in segments))
+
+
+def levels_of(layout, encoder, words):
+    """[heads * PAGE, columns], of one page of one row."""
+    if encoder.plan is None:
+        return reference.unpack(layout, words.flatten(0, 2))
+    rows = words[0, 0, 0, allotted.code_rows(encoder.plan[0])]
+    return allotted.scaled_levels(encoder.plan[0], rows, torch.float32).flatten(0, 1)
 
 
 def test_nan_stays_in_its_row_and_stays_nan(backend):
-    layer, vectors = backend.layer("default", 32), backend.randn(1, 2, PAGE, 32)
+    layer, vectors = backend.layer("default", 32), backend.randn(2, 2, PAGE, 32)
     vectors[:, :, 50:90, 5] = torch.nan
     layout, encoder = encoder_of(layer, KEYS)
     words = backend.kernels.encode(layout, vectors, vectors[:, :, :1].bfloat16(), encoder)
-    layer.rows[0].history.runs[0].codes[KEYS].tensor[:1] = words[:, 0]
+    codes = layer.rows[0].history.runs[0].codes[KEYS].tensor
+    codes[:1] = words[:, 0, :, : codes.shape[2]]
     out = backend.kernels.attend(layer.tables, Queries(backend.randn(2, 2, 1, 32), 1, 0, layer.length))
     assert out[0].isnan().all() and out[1].isfinite().all()
 
@@ -286,17 +314,15 @@ def test_encode_writes_float64s_codes(backend, name):
         actual = backend.kernels.encode(layout, vectors, means, encoder)
         expected = reference.encode(layout, vectors, means, encoder._replace(matrix=encoder.matrix.double()))
         # A coordinate on a cell's edge may round either way.
-        decoded, wanted = (reference.unpack(layout, words.flatten(0, 2)) for words in (actual, expected))
+        decoded, wanted = (levels_of(layout, encoder, words) for words in (actual, expected))
         assert (decoded != wanted).any(-1).float().mean() < 0.04
         assert error(decoded, wanted) < 0.02 and not decoded[3].any()
 
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"], indirect=True)
-def test_encode_gives_each_row_and_page_its_own_basis_and_mean(backend):
-    layout, encoder = encoder_of(backend.layer("default", 32, batch=1), KEYS)
-    encoder = encoder._replace(
-        matrix=torch.cat([encoder.matrix, encoder.matrix.flip(2)]), importance=encoder.importance.repeat(2, 1, 1)
-    )
+@pytest.mark.parametrize("recipe", ["extreme", Recipe(3, 3)], ids=["allotted", "stated"])
+def test_encode_gives_each_row_and_page_its_own_basis_and_mean(backend, recipe):
+    layout, encoder = encoder_of(backend.layer(recipe, 32), KEYS)
     operands = (layout, backend.randn(2, 2, 2 * PAGE, 32), backend.randn(2, 2, 2, 32).bfloat16(), encoder)
     assert (backend.kernels.encode(*operands) != reference.encode(*operands)).float().mean() < 2e-3
 
@@ -352,7 +378,7 @@ def test_a_row_past_its_limit_gives_nan_and_writes_nothing(backend):
 
 
 @pytest.mark.parametrize("lanes", [4, 8])
-@pytest.mark.parametrize("name", ["default-72", "every-width", "wide-tables"])
+@pytest.mark.parametrize("name", ["six-bits", "extreme-64", "every-width", "wide-tables"])
 def test_cpus_with_narrower_vectors(monkeypatch, name, lanes):
     monkeypatch.setattr(simd, "host_lanes", lambda host=simd.host_lanes(): min(lanes, host))  # noqa: B008
     backend, (recipe, width) = Backend("cpu"), LAYOUTS[name]

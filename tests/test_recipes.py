@@ -20,7 +20,7 @@ def aliases(first, link):
 
 
 def test_the_presets():
-    assert presets() == ["compact", "default", "paper", "paper-2.5", "paper-3.5", "polar", "quality"]
+    assert presets() == ["compact", "default", "extreme", "paper", "paper-2.5", "paper-3.5", "polar", "quality"]
     assert Recipe.load("Default") == Recipe()
 
 
@@ -29,7 +29,9 @@ def test_the_presets():
 def test_files_as_editors_save_them(tmp_path, encoding, newline):
     (tmp_path / "mine.yaml").write_text(TEXT, encoding, newline=newline)
     layers = {0: {"key_bits": 8, "value_bits": "exact"}}
-    assert Recipe.load(tmp_path / "mine.yaml") == Recipe([4, 2, 2, 2], 2, "none", window=32, layers=layers)
+    assert Recipe.load(tmp_path / "mine.yaml") == Recipe(
+        key_signs="none", window=32, pinned=48, layers=layers, bits=2.25
+    )
 
 
 def test_layers_merge_through_extends_and_take_effect(tmp_path):
@@ -74,7 +76,12 @@ def test_a_chain_of_files_is_limited(tmp_path):
         ("key_signs: yes", "key_signs must be 'error', 'qjl' or 'none'"),
         ("window: -1", "window must be a whole number from 0"),
         ("layers: [1]", "layers must be a mapping"),
-        ("layers: {0: {bits: 3}}", "layers: 0: unknown key 'bits'"),
+        ("layers: {0: {bit: 3}}", "layers: 0: unknown key 'bit'"),
+        ("bits: 1.2", "bits must be a number from 1.25 to 6, not 1.2"),
+        ("bits: .nan", "bits must be"),
+        ("bits: 0", "bits must be"),
+        ("bits: true", "bits must be"),
+        ("layers: {0: {bits: '3'}}", "layers: 0: bits must be"),
         ("layers: {0: {value_bits: 0}}", "layers: 0: value_bits must be"),
         ("layers: {7: {value_bits: 4}}", "layers 0 to 1, and no layer 7"),
         ("method: polar\nkey_signs: qjl", "method 'polar' takes"),

@@ -86,7 +86,8 @@ def test_head_widths_and_groups(width, group):
     attend(cache, keys[:, :, :-1], values[:, :, :-1], query[:, :, :-1])
     out = attend(cache, keys[:, :, -1:], values[:, :, -1:], query[:, :, -1:])
     assert 0.05 < error(out, sdpa(query[:, :, -1:], keys, values, enable_gqa=True)) < 0.35
-    assert cache.layer_reports()[0].value_bits == 3 * (width + -width % 16) / width
+    report = cache.layer_reports()[0]
+    assert report.key_bits + report.value_bits == pytest.approx(7 * (width + -width % 16) / width)
 
 
 @pytest.mark.parametrize("recipe", ["default", "compact", "paper", "polar"])

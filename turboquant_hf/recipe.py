@@ -21,7 +21,9 @@ CONFIGS = Path(__file__).parent / "configs"
 
 Bits = int | list[int] | Literal["exact"]
 _BITS = f"a whole number from 1 to {MAX_BITS}, a list of such numbers from widest to narrowest, or 'exact'"
+LEAST_BITS, MOST_BITS = 1.25, 6
 _ALLOWED = {
+    "bits": f"a number from {LEAST_BITS} to {MOST_BITS}",
     "key_bits": _BITS,
     "value_bits": _BITS,
     "key_signs": "'error', 'qjl' or 'none'",
@@ -60,6 +62,10 @@ def _shares(bits: Bits) -> list[int]:
 
 
 def _in_range(key: str, value: Any) -> bool:
+    if value is None:
+        return True
+    if key == "bits":
+        return LEAST_BITS <= value <= MOST_BITS
     if key == "layers":
         return all(type(index) is int for index in value)  # True would pass for layer 1
     if key.endswith("_bits") and value != "exact":
@@ -69,18 +75,24 @@ def _in_range(key: str, value: Any) -> bool:
     return key not in _RANGES or (type(value) is int and 0 <= value <= _RANGES[key])
 
 
+def _overriding(settings: dict[str, Any]) -> dict[str, Any]:
+    """A later `bits` takes the place of widths that were stated earlier."""
+    return {"key_bits": None, "value_bits": None, **settings} if settings.get("bits") else settings
+
+
 @dataclass(frozen=True)
 class Recipe:
     """The settings of a cache. docs/recipes.md explains each; the defaults are the `default` preset."""
 
-    key_bits: Bits = 3
-    value_bits: Bits = 3
+    key_bits: Bits | None = None
+    value_bits: Bits | None = None
     key_signs: Literal["error", "qjl", "none"] = "error"
     method: Literal["fitted", "published", "polar"] = "fitted"
     window: int = 56
     pinned: int = 16
     seed: int = 0
     layers: dict[int, dict[str, Any]] = field(default_factory=dict)
+    bits: float | int | None = field(default=None, kw_only=True)
     name: str = field(default="custom", compare=False)
 
     def __post_init__(self) -> None:
@@ -94,8 +106,8 @@ class Recipe:
             if not valid:
                 raise RecipeError(f"{setting.name} must be {_ALLOWED[setting.name]}, not {reprlib.repr(value)}")
         try:
-            for bits in (self.key_bits, self.value_bits):
-                METHODS[self.method].check(_shares(bits), self.key_signs)
+            for shares in self._stated():
+                METHODS[self.method].check(shares, self.key_signs)
         except ValueError as error:
             raise RecipeError(str(error)) from None
         for index, overrides in self.layers.items():
@@ -121,19 +133,37 @@ class Recipe:
         return {key: value for key, value in asdict(self).items() if key != "name"}
 
     def for_layer(self, index: int) -> "Recipe":
-        return replace(self, **self.layers.get(index, {}), layers={}) if self.layers else self
+        return replace(self, **_overriding(self.layers.get(index, {})), layers={}) if self.layers else self
 
     def check_layers(self, count: int) -> None:
         if missing := [index for index in self.layers if not 0 <= index < count]:
             raise RecipeError(f"{self.name}: layers: the model has layers 0 to {count - 1}, and no layer {missing[0]}")
 
+    @property
+    def is_allotted(self) -> bool:
+        """Whether the cache decides where the bits go."""
+        return self.key_bits is None and self.value_bits is None and self.method == "fitted" and self.key_signs != "qjl"
+
+    @property
+    def mean_bits(self) -> float:
+        """For the cache to allot. Left out, it is 3-bit indices on both sides and the keys' signs."""
+        return self.bits or 3 + (self.key_signs != "none") / 2
+
+    def _stated(self) -> tuple[list[int], list[int]]:
+        """Each side's index bits where they are not allotted. A side that the recipe leaves out follows `bits`."""
+        bits = self.bits or 3.5
+        values = int(bits)
+        keys, quarters = divmod(int(4 * (2 * bits - values - (bits >= 3.5))), 4)
+        shares = [min(keys + quarters, MAX_BITS), keys, keys, keys] if quarters else keys
+        return _shares(self.key_bits or shares), _shares(self.value_bits or values)
+
     def key_layout(self, width: int, extra_bits: int = 0) -> Layout | None:
-        """None for keys that stay exact."""
-        shares = _shares(self.key_bits)
+        """At stated widths. None for keys that stay exact."""
+        shares = self._stated()[0]
         return METHODS[self.method].key_layout(width, shares, self.key_signs, extra_bits) if shares else None
 
     def value_layout(self, width: int) -> Layout | None:
-        shares = _shares(self.value_bits)
+        shares = self._stated()[1]
         return METHODS[self.method].value_layout(width, shares) if shares else None
 
 
@@ -172,9 +202,9 @@ def _load(source: str, folder: Path, children: tuple[Path, ...]) -> Recipe:
                     raise RecipeError(f"expected a preset's name or a file's path, not {reprlib.repr(parent)}")
                 base = _load(parent, path.parent, (*children, path.resolve()))
         name = path.stem if path in _shipped().values() else str(path)
-        own = replace(base, **{"layers": {}, **settings}, name=name)
+        own = replace(base, **{"layers": {}, **_overriding(settings)}, name=name)
         indices = sorted(base.layers.keys() | own.layers.keys())
-        return replace(own, layers={i: base.layers.get(i, {}) | own.layers.get(i, {}) for i in indices})
+        return replace(own, layers={i: base.layers.get(i, {}) | _overriding(own.layers.get(i, {})) for i in indices})
 
 
 @cache

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from turboquant_hf.format.bases import Basis, encoder_for
+from turboquant_hf.format import allotted
+from turboquant_hf.format.bases import Basis, encoder_for, plain_basis
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES
 from turboquant_hf.kernels import reference
 from turboquant_hf.kernels.backend import Backend, backend_for
@@ -25,11 +26,12 @@ CASES = (
     ("default", 128, torch.float32),
     ("default", 128, torch.float16),
     ("default", 128, torch.bfloat16),
-    ("quality", 64, torch.float32),
-    ("compact", 80, torch.float32),
+    ("extreme", 80, torch.float32),
+    ("stated widths", 64, torch.float32),
     ("paper", 128, torch.float32),
     ("paper-2.5", 64, torch.float32),
 )
+_STATED = Recipe(key_bits=[4, 3, 2, 1], value_bits=3)
 _TOKENS = 650
 _CPU = torch.device("cpu")
 
@@ -45,18 +47,26 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 def _encoding_error(backend: Backend, layer: Sequences, vectors: Tensor) -> float:
     """Codes on a cell's edge may round either way, so encoders are compared by their distortion."""
-    layout = layer.geometry.layouts[KEYS]
-    # Anything that can be inverted will do for a basis.
-    matrix = torch.randn(layout.columns, layout.padded, generator=torch.Generator().manual_seed(0)) / layout.padded
-    matrix = (matrix + torch.eye(*matrix.shape)).bfloat16()[None, None]
+    layout, segment, vectors = (
+        layer.geometry.layouts[KEYS],
+        layer.rows[0].history.runs[0].segment,
+        vectors[:1, :, :PAGE],
+    )
+    _, matrix, importance = segment.frames[KEYS]
+    parts = (matrix.tensor, importance.tensor) if matrix and importance else plain_basis(layout, 0, layer.device)
+    basis = Basis(*(part[None].cpu() for part in parts))
     means = torch.full((*vectors.shape[:2], 1, layout.padded), 2, dtype=torch.bfloat16)
 
     def distortion(kernels: Backend, device: torch.device) -> float:
-        encoder = encoder_for(layout, Basis(matrix.to(device), torch.ones(1, 1, layout.padded, device=device)))
-        words = kernels.encode(layout, vectors[:, :, :PAGE].to(device), means.to(device), encoder)
-        levels = reference.unpack(layout, words.flatten(0, 2).cpu())[:, : layout.padded]
-        decoded = levels @ matrix[0, 0, : layout.padded, : layout.width].float() + 2
-        return relative_error(decoded, vectors[:, :, :PAGE].flatten(0, 2))
+        encoder = encoder_for(layout, Basis(*(part.to(device) for part in basis)), segment.page_rows[KEYS])
+        words = kernels.encode(layout, vectors.to(device), means.to(device), encoder)[0, 0].cpu()
+        if layout.method.is_allotted:
+            record = allotted.Record.of(basis.matrix[0], layout.padded)
+            levels = allotted.scaled_levels(record.plan, words[0, allotted.code_rows(record.plan)], torch.float32)
+            decoded = levels @ record.matrix(torch.float32)
+        else:
+            decoded = layout.method.levels(layout, words.mT.contiguous(), torch.float32) @ basis.matrix[0].float()
+        return relative_error(decoded[..., : layout.width] + 2, vectors[0])
 
     return abs(distortion(backend, layer.device) / distortion(reference, _CPU) - 1)
 
@@ -84,7 +94,7 @@ def _errors(
         for heads, count, mean in ((2, _TOKENS, 2), (2, _TOKENS, 0), (6, 2, 0))
     )
     mask = (torch.rand(2, 1, 2, _TOKENS, generator=generator) > 0.2).to(device)
-    layer = filled(Settings(Recipe.load(preset)), keys, values)
+    layer = filled(Settings(_STATED if preset == "stated widths" else Recipe.load(preset)), keys, values)
     twin = copy.deepcopy(layer)
     twin.move(_CPU)
     tables, rounded = layer.tables, TOLERANCE + torch.finfo(dtype).eps / 2  # for results that come in `dtype`
@@ -101,7 +111,8 @@ def _errors(
     sums = reference.weighted_sum(twin.tables, precise._replace(vectors=_precise(weights)))
     yield "weighted sum", relative_error(backend.weighted_sum(tables, call._replace(vectors=weights)), sums), rounded
     yield "dequantize", relative_error(tokens(backend, layer), tokens(reference, twin)), rounded
-    yield "plain vectors", _vectors_error(backend, layer), TOLERANCE
+    if not layer.geometry.is_allotted:
+        yield "plain vectors", _vectors_error(backend, layer), TOLERANCE
     backend.append(tables, keys[:, :, :3], values[:, :, :3], None)
     appended = tokens(reference, layer)[:, :, _TOKENS - 1 :]
     yield "append", relative_error(appended, torch.cat([keys, values]).cpu()[:, :, [-1, 0, 1, 2]]), 0

@@ -82,9 +82,15 @@ def _routines(geometry: Geometry, block: int, has_pages: bool, lanes: int) -> np
         routines = attention.Routines(side.width, side.dtype.itemsize, dense(side.dtype, side.width, block))
         if not (has_pages and (layout := side.layout)):
             return routines
-        on_page, bfloat16 = page(layout, block, lanes), dense(torch.bfloat16, layout.padded, block)
+        is_allotted = layout.method.is_allotted
         return routines._replace(
-            padded=layout.padded, columns=layout.columns, lanes=lanes, page=on_page, bfloat16=bfloat16
+            padded=layout.padded,
+            columns=layout.columns,
+            lanes=lanes,
+            page=page(layout, block, lanes),
+            basis=dense(torch.int8 if is_allotted else torch.bfloat16, layout.padded, block),
+            mean=simd.dense_dots(torch.bfloat16, layout.padded, block),
+            is_allotted=is_allotted,
         )
 
     keys, values = geometry.sides
@@ -169,7 +175,8 @@ def dequantize(tables: Tables, side: int, origin: int, first_head: int, out: Ten
             shapes = (layout.columns, pages * PAGE), (layout.columns, layout.padded), (pages, layout.padded)
             levels, bases, means = parts = [out.new_empty(heads, *shape, dtype=torch.float32) for shape in shapes]
             routine = simd.unpack_page(layout, simd.host_lanes())
-            copying.unpack(routine, address, split, side, first_head, *(part.numpy() for part in parts))
+            arrays = tuple(part.numpy() for part in parts)
+            copying.unpack(routine, layout.method.is_allotted, address, split, side, first_head, arrays)
             block = levels.mT @ bases[..., :width]
             block.unflatten(1, (-1, PAGE)).add_(means[:, :, None, :width])
             out[row, :, low - origin : high - origin] = block[:, low - start : high - start]
@@ -178,20 +185,22 @@ def dequantize(tables: Tables, side: int, origin: int, first_head: int, out: Ten
 
 def quantize(layout: Layout, z: Tensor, encoder: Encoder) -> Tensor:
     z = z.contiguous()
-    words = z.new_zeros(pages_for(z.shape[2]), *z.shape[:2], layout.rows, PAGE, dtype=torch.int16)
+    pages = (z.shape[1], layout.rows) if encoder.plan is None else (1, encoder.page_rows)
+    words = z.new_zeros(pages_for(z.shape[2]), len(z), *pages, PAGE, dtype=torch.int16)
     importance = encoder.importance.expand(*z.shape[:2], -1).flatten(0, 1).contiguous().numpy()
 
-    def pack(source: Tensor, plan: np.ndarray, gain: float) -> None:
-        arrays = (source.flatten(0, 1).numpy(), plan, layout.levels, importance)
-        launch(encoding.quantize, *arrays, gain, words.flatten(1, 2).numpy())
+    def pack(source: Tensor, plans: np.ndarray, gain: float) -> None:
+        arrays = (source.flatten(0, 1).numpy(), plans, layout.levels, importance)
+        launch(encoding.quantize, *arrays, gain, layout.method.is_allotted, words.flatten(1, 2).numpy())
 
-    pack(z, layout.chunk_plan, 0.0 if layout.unbiased else 1.0)
+    plans = layout.chunk_plan[None] if encoder.plan is None else encoder.plan.flatten(0, 1).numpy()
+    pack(z, plans, 0.0 if layout.unbiased else 1.0)
     if encoder.projection is not None:
         # A sketch is a one-bit quantization of the projected residual, once that has the residual's norm.
         sketch, projected = layout.groups[-1], z @ encoder.projection
         projected *= z.norm(dim=-1, keepdim=True) / projected.norm(dim=-1, keepdim=True).clamp_min(1e-30)
         plan = [(1, sketch.row + chunk, sketch.scale_row, sketch.table) for chunk in range(sketch.chunks)]
-        pack(projected, np.array(plan, dtype=np.int32), math.sqrt(math.pi / 2 / layout.padded))
+        pack(projected, np.array([plan], dtype=np.int32), math.sqrt(math.pi / 2 / layout.padded))
     return words
 
 

@@ -22,6 +22,8 @@ from turboquant_hf.kernels.cpu.loops import (
     exponentiate,
     f32,
     from_bfloat16,
+    parts_of,
+    scale_rows,
     score_pages,
     scratch,
     sum_pages,
@@ -44,7 +46,9 @@ class Routines(NamedTuple):
     columns: int = 0
     lanes: int = 0
     page: int = 0
-    bfloat16: int = 0  # for bases and means
+    basis: int = 0
+    mean: int = 0
+    is_allotted: int = 0
 
 
 class Call(NamedTuple):
@@ -177,29 +181,34 @@ def _score_split(call: Record, keys: Record, task: Task, split: Record, scale: f
     """Queries go into the keys' coordinates; keys never come out of them."""
     queries = _load_queries(call, task, keys.width, keys.padded, scale)
     coded, shifts, frame = scratch(call.block * keys.columns), np.empty(call.block, f32), split.frames[KEYS]
-    run(
-        keys.bfloat16,
-        frame.basis + task.head * frame.basis_stride,
-        0,
-        queries.ctypes.data,
-        coded.ctypes.data,
-        keys.columns,
-    )
     for i in range(split.pages):
         mean = entry_of(call.table, split, i, KEYS).mean + 2 * task.head * keys.padded
-        run(keys.bfloat16, mean, 0, queries.ctypes.data, shifts.ctypes.data, 1)
+        run(keys.mean, mean, 0, queries.ctypes.data, shifts.ctypes.data, 1, 0)
         for r in range(call.block):
             scores[r, i * PAGE : (i + 1) * PAGE] = shifts[r]
-    score_pages(keys.page, _pages(call, task, split, KEYS), coded.ctypes.data, scores.ctypes.data, scores.shape[1])
+    basis = frame.basis + task.head * frame.basis_stride
+    parts = parts_of(basis, keys.padded)
+    if keys.is_allotted:
+        scale_rows(queries, parts.channels)
+    run(keys.basis, basis, 0, queries.ctypes.data, coded.ctypes.data, keys.columns, 0)
+    if keys.is_allotted:
+        scale_rows(coded.reshape(call.block, -1), parts.coordinates)
+    pages = _pages(call, task, split, KEYS)
+    score_pages(keys.page, pages, parts.plan, coded.ctypes.data, scores.ctypes.data, scores.shape[1])
 
 
 @kernel
 def _sum_split(call: Record, values: Record, task: Task, split: Record, weights: Array, out: Array) -> None:
-    """Values come out of their rotation once, after they are summed."""
+    """Values come out of their coordinates once, after they are summed."""
     sums, rotated = scratch(call.block * values.columns), np.empty((call.block, values.padded), f32)
-    sum_pages(values.page, values.lanes, _pages(call, task, split, VALUES), weights.ctypes.data, weights.shape[1], sums)
     basis = split.frames[VALUES].basis + task.head * split.frames[VALUES].basis_stride
-    run(values.bfloat16, basis, 0, sums.ctypes.data, rotated.ctypes.data, values.columns)
+    parts, pages = parts_of(basis, values.padded), _pages(call, task, split, VALUES)
+    sum_pages(values.page, values.lanes, pages, parts.plan, weights.ctypes.data, weights.shape[1], sums)
+    if values.is_allotted:
+        scale_rows(sums.reshape(call.block, -1), parts.coordinates)
+    run(values.basis, basis, 0, sums.ctypes.data, rotated.ctypes.data, values.columns, 0)
+    if values.is_allotted:
+        scale_rows(rotated, parts.channels)
     mean = pointer(entry_of(call.table, split, 0, VALUES).mean + 2 * task.head * values.padded, np.uint16)
     for r in range(task.taken):
         total = out[r, -1]
@@ -249,7 +258,7 @@ def _exact_item(call: Record, sides: Array, task: Task, scale: float, out: Array
         keys = sides[KEYS]
         queries = _load_queries(call, task, keys.width, keys.width, scale)
         source = window.tokens + task.head * window.slots * keys.width * keys.itemsize
-        run(keys.exact, source, 0, queries.ctypes.data, scores.ctypes.data, count)
+        run(keys.exact, source, 0, queries.ctypes.data, scores.ctypes.data, count, 0)
     for r in range(task.taken):
         for i in range(len(pins) + 1):
             position, own = (pins[i], scores[r, i : i + 1]) if i < len(pins) else (window.start, scores[r, i:])
@@ -265,7 +274,7 @@ def _exact_item(call: Record, sides: Array, task: Task, scale: float, out: Array
         values, window = sides[VALUES], row.windows[VALUES]
         sums = np.empty((call.block, values.width), f32)
         source = window.tokens + task.head * window.slots * values.width * values.itemsize
-        run(values.exact, source, 0, scores.ctypes.data, sums.ctypes.data, count)
+        run(values.exact, source, 0, scores.ctypes.data, sums.ctypes.data, count, 0)
         for r in range(task.taken):
             for i in range(values.width):
                 out[r, i] = sums[r, i] if task.length <= row.limit else np.nan

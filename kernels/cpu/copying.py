@@ -6,7 +6,7 @@ from turboquant_hf.format.layout import PAGE
 from turboquant_hf.format.notes import UNSEEN
 from turboquant_hf.kernels.cpu.intrinsics import copy_bytes, pointer, record_at, run
 from turboquant_hf.kernels.cpu.jit import kernel
-from turboquant_hf.kernels.cpu.loops import Array, Record, from_bfloat16
+from turboquant_hf.kernels.cpu.loops import Array, Record, from_bfloat16, parts_of, scale_rows
 from turboquant_hf.kernels.tables import ENTRY, ROW, SPLIT, record
 
 ROW_BYTES, SPLIT_BYTES, ENTRY_BYTES = ROW.itemsize, SPLIT.itemsize, ENTRY.itemsize
@@ -72,22 +72,31 @@ def copy_exact(table: int, lengths: Array, side: int, origin: int, first_head: i
 
 @kernel
 def unpack(
-    routine: int, table: int, splits: Array, side: int, first_head: int, levels: Array, bases: Array, means: Array
+    routine: int, is_allotted: bool, table: int, splits: Array, side: int, first_head: int, out: tuple[Array, ...]
 ) -> None:
     """The parts of the pages from `splits[0]` on, in float32.
 
-    They are [heads, columns, tokens], [heads, columns, padded] and [heads, pages, padded].
+    `out` has levels, bases and means: [heads, columns, tokens], [heads, columns, padded] and [heads, pages, padded].
     """
+    levels, bases, means = out
     split, (heads, pages, padded) = splits[0], means.shape
     frame = split.frames[side]
     for head in range(heads):
-        basis, target = pointer(frame.basis + (first_head + head) * frame.basis_stride, np.uint16), bases[head].ravel()
-        for i in range(len(target)):
-            target[i] = from_bfloat16(basis[i])
+        basis = frame.basis + (first_head + head) * frame.basis_stride
+        parts, target = parts_of(basis, padded), bases[head].ravel()
+        if is_allotted:
+            for row in range(padded):
+                factor = from_bfloat16(pointer(parts.coordinates, np.uint16)[row])
+                for i in range(row * padded, (row + 1) * padded):
+                    target[i] = pointer(basis, np.int8)[i] * factor
+            scale_rows(bases[head], parts.channels)
+        else:
+            for i in range(len(target)):
+                target[i] = from_bfloat16(pointer(basis, np.uint16)[i])
         for page in range(pages):
             entry = entry_of(table, split, page, side)
             codes = entry.codes + (first_head + head) * frame.codes_stride
-            run(routine, codes, 0, 0, levels[head].ctypes.data + 4 * PAGE * page, levels.shape[2])
+            run(routine, codes, 0, 0, levels[head].ctypes.data + 4 * PAGE * page, levels.shape[2], parts.plan)
             mean = pointer(entry.mean + 2 * (first_head + head) * padded, np.uint16)
             for i in range(padded):
                 means[head, page, i] = from_bfloat16(mean[i])

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from turboquant_hf.format.allotted import BITS
 from turboquant_hf.format.layout import CHUNK, PAGE
 from turboquant_hf.kernels.cpu.jit import kernel
 from turboquant_hf.kernels.cpu.loops import Array, f32, from_bfloat16, take, to_bfloat16
@@ -24,7 +25,20 @@ def _quantize_coordinate(z: Array, inverse: Array, levels: Array, codes: Array, 
 
 
 @kernel
-def _quantize_page(source: Array, plan: Array, levels: Array, importance: Array, gain: float, page: Array) -> None:
+def _round_coordinate(z: Array, inverse: Array, levels: Array, codes: Array, decoded: Array) -> None:
+    """The same for levels that are evenly spaced."""
+    most = f32(len(levels) - 1)
+    step, slope = f32(-2 * levels[0] / most), f32(most / (-2 * levels[0]))
+    for t in range(len(codes)):
+        code = np.ceil(z[t] * inverse[t] * slope + f32(len(levels) // 2 - 1))
+        code = min(code, most) if code > 0 else f32(0)
+        codes[t], decoded[t] = np.int32(code), levels[0] + code * step
+
+
+@kernel
+def _quantize_page(
+    source: Array, plan: Array, levels: Array, importance: Array, gain: float, is_even: bool, page: Array
+) -> None:
     """Pack `source`, [tokens, padded], into a page, and leave the residual in its place.
 
     The scale is the unbiased one where `gain` is 0, and otherwise `gain` times the root mean square.
@@ -49,7 +63,11 @@ def _quantize_page(source: Array, plan: Array, levels: Array, importance: Array,
 
         for c in columns:
             bits, row, _, table = plan[c // CHUNK]
-            _quantize_coordinate(z[c], inverse, levels[table : table + (1 << bits)], codes, decoded[c])
+            operands = (z[c], inverse, levels[table : table + (1 << bits)], codes, decoded[c])
+            if is_even:
+                _round_coordinate(*operands)
+            else:
+                _quantize_coordinate(*operands)
             word, place = divmod(c % CHUNK * bits, 16)
             weight = importance[c]
             for t in range(count):
@@ -74,21 +92,27 @@ def _quantize_page(source: Array, plan: Array, levels: Array, importance: Array,
 
 @kernel
 def _quantize_pages(
-    counter: Array, z: Array, plan: Array, levels: Array, importance: Array, gain: float, words: Array
+    counter: Array, z: Array, plans: Array, levels: Array, importance: Array, gain: float, is_even: bool, words: Array
 ) -> None:
-    pages, heads = words.shape[:2]
-    item = take(counter)
-    while item < pages * heads:
+    heads, item = len(z), take(counter)
+    while item < len(words) * heads:
         page, head = item // heads, item % heads
-        _quantize_page(
-            z[head, page * PAGE : (page + 1) * PAGE], plan, levels, importance[head], gain, words[page, head]
-        )
+        plan, out = plans[head % len(plans)], words[page, head * words.shape[1] // heads]
+        kept = plan[: np.count_nonzero(plan[:, BITS])]
+        _quantize_page(z[head, page * PAGE : (page + 1) * PAGE], kept, levels, importance[head], gain, is_even, out)
         item = take(counter)
 
 
 @kernel
 def quantize(
-    team: Team, counter: Array, z: Array, plan: Array, levels: Array, importance: Array, gain: float, words: Array
+    team: Team,
+    counter: Array,
+    z: Array,  # [heads, tokens, padded]
+    plans: Array,  # [heads or 1, chunks, 4]
+    levels: Array,
+    importance: Array,
+    gain: float,
+    is_even: bool,
+    words: Array,  # out: [pages, heads or the rows that they belong to, rows of a page, PAGE]
 ) -> None:
-    """Pack z [heads, tokens, padded] into words [pages, heads, rows, PAGE]."""
-    in_parallel(team, _quantize_pages, (counter, z, plan, levels, importance, gain, words))
+    in_parallel(team, _quantize_pages, (counter, z, plans, levels, importance, gain, is_even, words))

@@ -39,14 +39,14 @@ def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
 
 
 @intrinsic
-def run(typing: Any, routine: Any, source: Any, ahead: Any, operand: Any, result: Any, n: Any) -> Any:
+def run(typing: Any, routine: Any, source: Any, ahead: Any, operand: Any, result: Any, n: Any, plan: Any) -> Any:
     """Call a routine of `simd`. All its pointers are given as addresses."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        function = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 5)
+        function = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 6)
         builder.call(builder.inttoptr(args[0], function.as_pointer()), args[1:])
 
-    return types.void(*[types.int64] * 6), emit
+    return types.void(*[types.int64] * 7), emit
 
 
 @intrinsic

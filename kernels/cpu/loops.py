@@ -1,11 +1,11 @@
 """What the Numba kernels have in common."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from turboquant_hf.format.layout import PAGE
-from turboquant_hf.kernels.cpu.intrinsics import bits_of_float, fetch_add, float_from_bits, run
+from turboquant_hf.kernels.cpu.intrinsics import bits_of_float, fetch_add, float_from_bits, pointer, run
 from turboquant_hf.kernels.cpu.jit import kernel
 
 Array = np.ndarray
@@ -65,19 +65,27 @@ def from_bfloat16(bits: int) -> float:
 
 
 @kernel
-def score_pages(routine: int, pages: Array, coded: int, scores: int, stride: int) -> None:
+def score_pages(routine: int, pages: Array, plan: int, coded: int, scores: int, stride: int) -> None:
     """Add the products of coded queries with the pages at these addresses to rows of scores."""
     for i in range(len(pages)):
-        run(routine, pages[i], pages[min(i + 1, len(pages) - 1)], coded, scores + 4 * PAGE * i, stride)
+        run(routine, pages[i], pages[min(i + 1, len(pages) - 1)], coded, scores + 4 * PAGE * i, stride, plan)
 
 
 @kernel
-def sum_pages(routine: int, lane_count: int, pages: Array, weights: int, stride: int, out: Array) -> None:
+def sum_pages(routine: int, lane_count: int, pages: Array, plan: int, weights: int, stride: int, out: Array) -> None:
     """The weighted sums of those pages' scaled levels, into `out`, which is [rows * columns]."""
     lanes = scratch(len(out) * lane_count)
     lanes[:] = 0
     for i in range(len(pages)):
-        run(routine, pages[i], pages[min(i + 1, len(pages) - 1)], weights + 4 * PAGE * i, lanes.ctypes.data, stride)
+        run(
+            routine,
+            pages[i],
+            pages[min(i + 1, len(pages) - 1)],
+            weights + 4 * PAGE * i,
+            lanes.ctypes.data,
+            stride,
+            plan,
+        )
     # Folding by a constant factor lets LLVM vectorise across the sums.
     size = len(lanes)
     while size > len(out):
@@ -91,3 +99,25 @@ def sum_pages(routine: int, lane_count: int, pages: Array, weights: int, stride:
         lanes, size = folded, len(folded)
     for i in range(size):
         out[i] = lanes[i]
+
+
+class Parts(NamedTuple):
+    """The addresses of those of an `allotted.Record` that follow its entries."""
+
+    coordinates: int
+    channels: int
+    plan: int
+
+
+@kernel
+def parts_of(record: int, padded: int) -> Parts:
+    coordinates = record + padded * padded
+    return Parts(coordinates, coordinates + 2 * padded, coordinates + 4 * padded)
+
+
+@kernel
+def scale_rows(rows: Array, factors: int) -> None:
+    """Multiply each row by the vector of bf16 at an address."""
+    for row in rows:
+        for i in range(len(row)):
+            row[i] *= from_bfloat16(pointer(factors, np.uint16)[i])

@@ -4,11 +4,13 @@ Numba's auto-vectoriser cannot turn a table lookup into a register permute, whic
 decoding cost two instructions for 16 codes. So these loops are emitted as vector IR, specialised
 to one layout as a Triton kernel is. Python loops unroll; `_Emitter.loop` makes a real one.
 
-Every routine is `void(source, ahead, operand, result, n)`, for `rows` query rows at once.
+Every routine is `void(source, ahead, operand, result, n, plan)`, for `rows` query rows at once. Where widths are
+allotted, `plan` is the head's, and each chunk branches to the code for its width.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from itertools import groupby
 from typing import Any
@@ -19,13 +21,16 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 
+from turboquant_hf.format.allotted import BITS, ROW, SCALE_ROW
+from turboquant_hf.format.codebooks import MAX_BITS
 from turboquant_hf.format.layout import CHUNK, PAGE, Group, Layout
 from turboquant_hf.kernels.cpu.jit import ENTRY, routine
 
 Value = Any
 Routine = Callable[..., int]  # which gives the address of the code for its arguments
-_I16, _I32, _I64, _F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-_STORED = {torch.float32: _F32, torch.bfloat16: _I16, torch.float16: ir.HalfType()}
+_I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
+_F32 = ir.FloatType()
+_STORED = {torch.float32: _F32, torch.bfloat16: _I16, torch.float16: ir.HalfType(), torch.int8: _I8}
 _PERMUTES = {16: "llvm.x86.avx512.permvar.sf.512", 8: "llvm.x86.avx2.permps"}
 _FUSE = ("contract", "reassoc")
 _CACHE_LINE_WORDS = 32
@@ -51,9 +56,9 @@ class _Emitter:
         self.lanes = lanes
         self.module = ir.Module()
         pointers = [kind.as_pointer() for kind in (source, source, _F32, _F32)]
-        function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [*pointers, _I64]), ENTRY)
+        function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [*pointers, _I64, _I32.as_pointer()]), ENTRY)
         self.ir = ir.IRBuilder(function.append_basic_block())
-        self.source, self.ahead, self.operand, self.result, self.n = function.args
+        self.source, self.ahead, self.operand, self.result, self.n, self.plan = function.args
 
     def finish(self) -> ir.Module:
         self.ir.ret_void()
@@ -76,7 +81,7 @@ class _Emitter:
         return self.ir.bitcast(self.at(pointer, offset), vector.as_pointer())
 
     def load(self, pointer: Value, offset: int = 0) -> Value:
-        return self.ir.load(self._vector_at(pointer, offset), align=2)
+        return self.ir.load(self._vector_at(pointer, offset), align=1)
 
     def store(self, value: Value, pointer: Value, offset: int = 0) -> None:
         self.ir.store(value, self._vector_at(pointer, offset), align=4)
@@ -103,11 +108,11 @@ class _Emitter:
         self.ir.store(self.fma(a, b, self.ir.load(variable)), variable)
 
     def floats(self, pointer: Value, offset: int = 0) -> Value:
-        """Load fp32, fp16 or (as 16-bit words) bf16."""
+        """Load fp32, fp16, int8 or (as 16-bit words) bf16."""
         stored, wide = self.load(pointer, offset), self.constant(0.0).type
         if stored.type.element == _I16:
             return self.ir.bitcast(self.ir.shl(self.ir.zext(stored, self.constant(0).type), self.constant(16)), wide)
-        return self.ir.fpext(stored, wide)
+        return self.ir.sitofp(stored, wide) if stored.type.element == _I8 else self.ir.fpext(stored, wide)
 
     def prefetch(self, pointer: Value, offset: int) -> None:
         """Pages lie apart in memory, so the hardware cannot guess the next one."""
@@ -115,7 +120,10 @@ class _Emitter:
 
     def level(self, layout: Layout, group: Group, chunk: Value, coordinate: int, token: int) -> Value:
         """One coordinate's levels, for a vector of tokens."""
-        build, levels = self.ir, layout.codebook(group)
+        build, is_even, count = self.ir, layout.method.is_allotted, 2**group.bits
+        levels = (np.arange(count) + 0.5) / count - 0.5 if is_even else layout.codebook(group)
+        if not group.bits:
+            return self.constant(0.0)
         integers, floats = self.constant(0).type, self.constant(0.0).type
         row, place = divmod(coordinate * group.bits, 16)
         codes = build.lshr(build.zext(self.load(chunk, row * PAGE + token), integers), self.constant(place))
@@ -123,7 +131,7 @@ class _Emitter:
             rest = build.zext(self.load(chunk, (row + 1) * PAGE + token), integers)
             codes = build.or_(codes, build.shl(rest, self.constant(16 - place)))
 
-        if self.lanes in _PERMUTES and len(levels) <= 2 * self.lanes:
+        if self.lanes in _PERMUTES and len(levels) <= (self.lanes if is_even else 2 * self.lanes):
             # A permute reads only its index's low bits, so a repeated table needs no mask.
             tables = np.resize(levels, (2, self.lanes)).tolist()
             low, high = (self.call(_PERMUTES[self.lanes], floats, floats(table), codes) for table in tables)
@@ -133,9 +141,11 @@ class _Emitter:
             return build.select(in_high, high, low)
 
         codes = build.and_(codes, self.constant(len(levels) - 1))
+        if is_even:
+            return self.fma(build.sitofp(codes, floats), self.constant(1 / count), self.constant(float(levels[0])))
         if group.shift:
             step = 2.0**-group.shift
-            t = build.fsub(build.sitofp(codes, floats), self.constant((len(levels) - 1) / 2))
+            t = build.fsub(build.sitofp(codes, floats), self.constant((count - 1) / 2))
             size = self.call(f"llvm.fabs.v{self.lanes}f32", floats, t)
             slope = self.fma(size, self.constant(group.gain * step**2), self.constant(group.gain * step))
             return build.fmul(t, slope)
@@ -149,8 +159,28 @@ class _Emitter:
             looked_up = build.insert_element(looked_up, build.load(entry), lane)
         return looked_up
 
-    def chunk(self, page: Value, group: Group, index: Value) -> Value:
-        return self.at(self.at(page, group.row * PAGE), index, group.bits * PAGE)
+    def _planned(self, chunk: Value, field: int) -> Value:
+        return self.ir.sext(self.ir.load(self.at(self.at(self.plan, chunk, 4), field)), _I64)
+
+    def scales(self, layout: Layout, page: Value, row: int) -> Value:
+        return self.at(page, self._planned(0, SCALE_ROW) if layout.method.is_allotted else row, PAGE)
+
+    def chunks(self, layout: Layout, groups: Iterable[Group], least: int = 1) -> Iterator[tuple[Group, Value, Value]]:
+        """Loops over chunks of at least so many bits. The caller emits their bodies, given a chunk's row and column."""
+        for group in groups:
+            with self.loop(group.chunks) as index:
+                column = self.ir.add(self.ir.mul(index, _I64(CHUNK)), _I64(group.column))
+                if not layout.method.is_allotted:
+                    yield group, self.ir.add(self.ir.mul(index, _I64(group.bits)), _I64(group.row)), column
+                    continue
+                row, after = self._planned(index, ROW), self.ir.append_basic_block()
+                cases = self.ir.switch(self._planned(index, BITS), after)
+                for bits in range(least, MAX_BITS + 1):
+                    cases.add_case(bits, body := self.ir.append_basic_block())
+                    self.ir.position_at_end(body)
+                    yield replace(group, bits=bits), row, column
+                    self.ir.branch(after)
+                self.ir.position_at_end(after)
 
 
 def _by_scale(layout: Layout) -> list[tuple[int, list[Group]]]:
@@ -171,24 +201,23 @@ def score_page(layout: Layout, rows: int, lanes: int) -> ir.Module:
         page, ahead, result = (emit.at(p, block, tokens.stop) for p in (emit.source, emit.ahead, emit.result))
         for scale_row, groups in _by_scale(layout):
             sums = {(row, token): emit.variable() for row in range(rows) for token in tokens}
-            for group in groups:
-                with emit.loop(group.chunks) as index:
-                    chunk, next_chunk = emit.chunk(page, group, index), emit.chunk(ahead, group, index)
-                    queries = emit.at(emit.at(emit.operand, group.column), index, CHUNK)
-                    for word_row in range(group.bits):
-                        for token in range(0, tokens.stop, _CACHE_LINE_WORDS):
-                            emit.prefetch(next_chunk, word_row * PAGE + token)
-                    for coordinate in range(CHUNK):
-                        levels = {token: emit.level(layout, group, chunk, coordinate, token) for token in tokens}
-                        for row in range(rows):
-                            query = emit.splat(queries, row * layout.columns + coordinate)
-                            for token in tokens:
-                                emit.add_product(sums[row, token], query, levels[token])
+            for group, first_row, column in emit.chunks(layout, groups):
+                chunk, next_chunk = emit.at(page, first_row, PAGE), emit.at(ahead, first_row, PAGE)
+                queries = emit.at(emit.operand, column)
+                for word_row in range(group.bits):
+                    for token in range(0, tokens.stop, _CACHE_LINE_WORDS):
+                        emit.prefetch(next_chunk, word_row * PAGE + token)
+                for coordinate in range(CHUNK):
+                    levels = {token: emit.level(layout, group, chunk, coordinate, token) for token in tokens}
+                    for row in range(rows):
+                        query = emit.splat(queries, row * layout.columns + coordinate)
+                        for token in tokens:
+                            emit.add_product(sums[row, token], query, levels[token])
             for (row, token), total in sums.items():
-                scales, out = emit.floats(page, scale_row * PAGE + token), emit.row(result, row)
+                scales, out = emit.floats(emit.scales(layout, page, scale_row), token), emit.row(result, row)
                 emit.store(emit.fma(emit.ir.load(total), scales, emit.load(out, token)), out, token)
             for token in range(0, tokens.stop, _CACHE_LINE_WORDS):
-                emit.prefetch(ahead, scale_row * PAGE + token)
+                emit.prefetch(emit.scales(layout, ahead, scale_row), token)
     return emit.finish()
 
 
@@ -202,33 +231,31 @@ def sum_page(layout: Layout, rows: int, lanes: int) -> ir.Module:
     together = _accumulators(lanes) // (2 if rows <= 2 else 4)
     for scale_row, groups in _by_scale(layout):
         for token in tokens:
-            scales = emit.floats(emit.source, scale_row * PAGE + token)
+            scales = emit.floats(emit.scales(layout, emit.source, scale_row), token)
             for row in range(rows):
                 weight = emit.load(emit.row(emit.operand, row), token)
                 # Unused slots have weight zero and may have any scale, NaN included.
                 unused = emit.ir.fcmp_ordered("==", weight, zero)
                 emit.store(emit.ir.select(unused, zero, emit.ir.fmul(weight, scales)), weights, row * PAGE + token)
         for token in range(0, PAGE, _CACHE_LINE_WORDS):
-            emit.prefetch(emit.ahead, scale_row * PAGE + token)
-        for group in groups:
-            with emit.loop(group.chunks) as index:
-                chunk, next_chunk = (emit.chunk(emit.source, group, index), emit.chunk(emit.ahead, group, index))
-                result = emit.at(emit.at(emit.result, group.column * lanes), index, CHUNK * lanes)
-                lines = range(0, group.bits * PAGE, _CACHE_LINE_WORDS)
-                for first in range(0, CHUNK, together):
-                    for line in lines[first // together :: CHUNK // together]:
-                        emit.prefetch(next_chunk, line)
-                    coordinates = range(first, first + together)
-                    sums = {(row, column): emit.variable() for row in range(rows) for column in coordinates}
-                    with emit.loop(len(tokens)) as step:
-                        words, step_weights = emit.at(chunk, step, lanes), emit.at(weights, step, lanes)
-                        for coordinate in coordinates:
-                            level = emit.level(layout, group, words, coordinate, 0)
-                            for row in range(rows):
-                                emit.add_product(sums[row, coordinate], emit.load(step_weights, row * PAGE), level)
-                    for (row, coordinate), total in sums.items():
-                        offset = (row * layout.columns + coordinate) * lanes
-                        emit.store(emit.ir.fadd(emit.load(result, offset), emit.ir.load(total)), result, offset)
+            emit.prefetch(emit.scales(layout, emit.ahead, scale_row), token)
+        for group, first_row, first_column in emit.chunks(layout, groups):
+            chunk, next_chunk = emit.at(emit.source, first_row, PAGE), emit.at(emit.ahead, first_row, PAGE)
+            result, lines = emit.at(emit.result, first_column, lanes), range(0, group.bits * PAGE, _CACHE_LINE_WORDS)
+            for first in range(0, CHUNK, together):
+                for line in lines[first // together :: CHUNK // together]:
+                    emit.prefetch(next_chunk, line)
+                coordinates = range(first, first + together)
+                sums = {(row, column): emit.variable() for row in range(rows) for column in coordinates}
+                with emit.loop(len(tokens)) as step:
+                    words, step_weights = emit.at(chunk, step, lanes), emit.at(weights, step, lanes)
+                    for coordinate in coordinates:
+                        level = emit.level(layout, group, words, coordinate, 0)
+                        for row in range(rows):
+                            emit.add_product(sums[row, coordinate], emit.load(step_weights, row * PAGE), level)
+                for (row, coordinate), total in sums.items():
+                    offset = (row * layout.columns + coordinate) * lanes
+                    emit.store(emit.ir.fadd(emit.load(result, offset), emit.ir.load(total)), result, offset)
     return emit.finish()
 
 
@@ -236,14 +263,14 @@ def sum_page(layout: Layout, rows: int, lanes: int) -> ir.Module:
 def unpack_page(layout: Layout, lanes: int) -> ir.Module:
     """result[column * n + token] = scaled level."""
     emit = _Emitter(lanes)
-    for group in layout.groups:
-        with emit.loop(group.chunks) as index, emit.loop(PAGE // lanes) as step:
+    for group, row, column in emit.chunks(layout, layout.groups, least=0):
+        with emit.loop(PAGE // lanes) as step:
             page = emit.at(emit.source, step, lanes)
-            chunk, scales = emit.chunk(page, group, index), emit.floats(page, group.scale_row * PAGE)
-            result = emit.at(emit.at(emit.result, step, lanes), emit.ir.mul(index, emit.n), CHUNK)
+            chunk, scales = emit.at(page, row, PAGE), emit.floats(emit.scales(layout, page, group.scale_row))
+            result = emit.at(emit.at(emit.result, step, lanes), emit.ir.mul(column, emit.n))
             for coordinate in range(CHUNK):
                 level = emit.level(layout, group, chunk, coordinate, 0)
-                emit.store(emit.ir.fmul(level, scales), emit.row(result, group.column + coordinate))
+                emit.store(emit.ir.fmul(level, scales), emit.row(result, coordinate))
     return emit.finish()
 
 

@@ -14,7 +14,7 @@ def _score(counter: Array, routine: int, pages: Array, step: int, coded: Array, 
         for block in range(len(coded)):
             out[block, :, first * PAGE : (first + step) * PAGE] = 0
             scores = out[block].ctypes.data + 4 * PAGE * first
-            score_pages(routine, pages[first : first + step], coded[block].ctypes.data, scores, out.shape[2])
+            score_pages(routine, pages[first : first + step], 0, coded[block].ctypes.data, scores, out.shape[2])
         first = take(counter) * step
 
 
@@ -30,7 +30,7 @@ def _accumulate(counter: Array, routine: int, lanes: int, pages: Array, step: in
     while split < len(out):
         for block in range(len(weights)):
             source, own = weights[block].ctypes.data + 4 * PAGE * split * step, pages[split * step :][:step]
-            sum_pages(routine, lanes, own, source, weights.shape[2], out[split, block].reshape(-1))
+            sum_pages(routine, lanes, own, 0, source, weights.shape[2], out[split, block].reshape(-1))
         split = take(counter)
 
 
@@ -46,4 +46,4 @@ def accumulate(
 def unpack(routine: int, words: Array, out: Array) -> None:
     """Pages [pages, rows, PAGE] to scaled levels [columns, tokens]."""
     for page in range(len(words)):
-        run(routine, words[page].ctypes.data, 0, 0, out.ctypes.data + 4 * PAGE * page, out.shape[1])
+        run(routine, words[page].ctypes.data, 0, 0, out.ctypes.data + 4 * PAGE * page, out.shape[1], 0)

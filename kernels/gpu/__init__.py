@@ -226,14 +226,13 @@ def encode(layout: Layout, vectors: Tensor, means: Tensor, encoder: Encoder) -> 
     if layout.sketch and layout.padded > 256:  # the projection's operands would pass 64 KB of shared memory
         return reference.encode(layout, vectors, means, encoder)
     (batch, heads, tokens, _), device = vectors.shape, vectors.device
-    words = vectors.new_empty(tokens // PAGE, batch, heads, layout.rows, PAGE, dtype=torch.int16)
-    operands = [None if x is None else _own(x) for x in (vectors, means, *encoder)]
-    rows = encoding.Rows(layout.rows, max(layout.bits), layout.groups[0].scale_row, layout.groups[-1].row)
-    numbers = (encoding.Owners(*encoder.matrix.shape[:2]), rows)
+    plan, levels = _encoding_tables(layout, device)
+    plan, pages = (plan, (heads, layout.rows)) if encoder.plan is None else (encoder.plan, (1, encoder.page_rows))
+    words = vectors.new_empty(tokens // PAGE, batch, *pages, PAGE, dtype=torch.int16)
+    operands = [None if x is None else _own(x) for x in (vectors, means, *encoder[:3], plan)]
+    numbers = (encoding.Owners(*encoder.matrix.shape[:2]), encoding.Rows(pages[1], layout.groups[-1].row))
     launcher = _encoding(settings.encoding_format(layout), device, layout.sketch, vectors.dtype)
-    launcher(
-        (tokens // encoding.TOKENS.value, heads, batch), *operands, *_encoding_tables(layout, device), words, *numbers
-    )
+    launcher((tokens // encoding.TOKENS.value, heads, batch), *operands, levels, words, *numbers)
     return words
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from turboquant_hf.format import layout
 from turboquant_hf.kernels import tables
-from turboquant_hf.kernels.gpu.codes import PAGE
+from turboquant_hf.kernels.gpu.codes import PAGE, PLAN_SCALE_ROW, plan_of
 
 
 def _places(kind: np.dtype, names: str) -> list[tl.constexpr]:
@@ -127,11 +127,18 @@ def pages_of(layer: tl.tuple, split: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def frame_of(split: tl.tensor, head: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
-    """A head's basis, and how far into each page its codes are."""
+def frame_of(
+    split: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr, PIECES: tl.constexpr, SIDE: tl.constexpr
+) -> tl.tuple:
+    """A head's basis, its plan if it has one, and how far into each page its words are."""
     frame = split + FRAMES + SIDE * FRAME_WORDS
-    basis = aligned(tl.load(frame + BASIS) + head * tl.load(frame + BASIS_STRIDE), tl.bfloat16)
-    return basis, (head * tl.load(frame + CODES_STRIDE)).to(tl.int32)
+    address = tl.load(frame + BASIS) + head * tl.load(frame + BASIS_STRIDE)
+    if PIECES[0].bits == 0:
+        basis = aligned(address, tl.int8)
+        plan = plan_of(basis, (WIDTH + 15) // 16 * 16)
+        return basis, plan, tl.load(plan + PLAN_SCALE_ROW) * (2 * PAGE)
+    else:
+        return aligned(address, tl.bfloat16), address, (head * tl.load(frame + CODES_STRIDE)).to(tl.int32)
 
 
 @triton.jit

@@ -52,9 +52,9 @@ def coded_queries(starts: tl.tensor, basis: tl.tensor, PIECES: tl.constexpr, SHA
         piece = tl.zeros((PIECES[i].chunks * CHUNK, BLOCK), tl.float32)
         for channel in range(0, PADDED, CHANNELS):
             step = channel + tl.arange(0, CHANNELS)
-            tile = tl.load(basis + codes.columns_of(PIECES[i])[:, None] * PADDED + step[None, :])
+            tile = codes.load_basis(basis, codes.columns_of(PIECES[i])[:, None], step[None, :], PADDED)
             part = load_queries(starts, step, SHAPE.key_width)
-            piece = tl.dot(tile.to(tl.float32), part, piece, input_precision=SHAPE.precision)
+            piece = tl.dot(tile, part, piece, input_precision=SHAPE.precision)
         coded += (piece,)
     return codes.narrow_queries(coded, PIECES)
 
@@ -85,18 +85,18 @@ def store_values(
     PIECES: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
-    """Values come out of their rotation once, here."""
+    """Values come out of their coordinates once, here."""
     PADDED: tl.constexpr = (SHAPE.value_width + 15) // 16 * 16
     split, head = at.my_split(layer), tl.program_id(1).to(tl.int64)
-    basis = at.frame_of(split, head, VALUES)[0]
+    basis = at.frame_of(split, head, SHAPE.value_width, PIECES, VALUES)[0]
     mean = at.mean_of(at.pages_of(layer, split)[0], head, SHAPE.value_width, VALUES)
     for channel in range(0, PADDED, CHANNELS):
         step = channel + tl.arange(0, CHANNELS)
         result = tl.load(mean + step).to(tl.float32)[:, None] * total[None, :]
         for i in tl.static_range(len(PIECES)):
-            back = tl.load(basis + codes.columns_of(PIECES[i])[None, :] * PADDED + step[:, None])
+            back = codes.load_basis(basis, codes.columns_of(PIECES[i])[None, :], step[:, None], PADDED)
             rotated = sums[i] * (unit * PIECES[i].gain)[None, :]
-            result = tl.dot(back.to(tl.float32), rotated, result, input_precision=SHAPE.precision)
+            result = tl.dot(back, rotated, result, input_precision=SHAPE.precision)
         tl.store(out[None, :] + step[:, None] * SHAPE.block, result, step[:, None] < SHAPE.value_width)
 
 
@@ -158,8 +158,8 @@ def attend_splits(
     if (tl.load(split + PAGES) == 0) | work.is_idle:
         return
     query_rows = at.vectors_of(queries, call, work, work.mine)
-    basis, key_offset = at.frame_of(split, work.head, KEYS)
-    value_offset = at.frame_of(split, work.head, VALUES)[1]
+    basis, key_plan, key_offset = at.frame_of(split, work.head, SHAPE.key_width, KEY_PIECES, KEYS)
+    _, value_plan, value_offset = at.frame_of(split, work.head, SHAPE.value_width, VALUE_PIECES, VALUES)
     coded, query_unit = coded_queries(query_rows, basis, KEY_PIECES, SHAPE)
     query_unit *= scale * LOG2_E
     plain = load_queries(query_rows, tl.arange(0, SHAPE.key_tile), SHAPE.key_width) * (scale * LOG2_E)
@@ -175,7 +175,8 @@ def attend_splits(
         keys, values = at.codes_of(entries, key_offset, KEYS), at.codes_of(entries, value_offset, VALUES)
         if SHAPE.has_page_means:
             shifts = mean_logits(entries, work.head, plain, SHAPE)
-        key_words, value_words = codes.load_words(keys, KEY_PIECES), codes.load_words(values, VALUE_PIECES)
+        key_words = codes.load_words(keys, key_plan, KEY_PIECES)
+        value_words = codes.load_words(values, value_plan, VALUE_PIECES)
 
         scores = codes.score_page(keys, key_words, key_books, used, coded, KEY_PIECES)
         scores = scores * query_unit[None, :] + shifts[None, :]

@@ -2,7 +2,7 @@
 
 A *piece* is a `layout.Group` whose chunk count is a power of two. Tokens and coordinates take the
 M axis of each product and query rows the N axis, so a small query group wastes little of a
-tensor-core tile.
+tensor-core tile. A piece of 0 bits has its widths allotted, and finds them in its head's `allotted.Record`.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from turboquant_hf.format import layout
+from turboquant_hf.format import allotted, layout
 
 PAGE = tl.constexpr(layout.PAGE)
 CHUNK = tl.constexpr(layout.CHUNK)
@@ -20,6 +20,10 @@ PAIRS = tl.constexpr(layout.PAGE // 2)
 BOTH = tl.constexpr(0x10001)
 # fp16 operands are scaled to this maximum, which leaves 28 binary orders of normal numbers below.
 HEADROOM = tl.constexpr(2.0**14)
+# The columns of an allotted plan.
+PLAN_BITS, PLAN_ROW, PLAN_SCALE_ROW = map(tl.constexpr, (allotted.BITS, allotted.ROW, allotted.SCALE_ROW))
+# Allotted levels go into products with this added, which is then taken out of the results.
+EVEN_BIAS = tl.constexpr(1.5)
 
 
 class Codebooks(NamedTuple):
@@ -30,15 +34,38 @@ class Codebooks(NamedTuple):
 
 
 @triton.jit
-def load_words(page: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
-    """For each piece, `bits` tiles of [chunks, PAIRS]. Loading all at once hides their latency."""
+def plan_of(basis: tl.tensor, PADDED: tl.constexpr) -> tl.tensor:
+    return (basis + PADDED * (PADDED + 4)).to(tl.pointer_type(tl.int32))
+
+
+@triton.jit
+def load_basis(basis: tl.tensor, rows: tl.tensor, channels: tl.tensor, PADDED: tl.constexpr) -> tl.tensor:
+    """In float32, for indices that broadcast. Channels past the last are zero."""
+    present = channels < PADDED
+    tile = tl.load(basis + rows * PADDED + channels, present, other=0).to(tl.float32)
+    if basis.dtype.element_ty == tl.int8:
+        factors = (basis + PADDED * PADDED).to(tl.pointer_type(tl.bfloat16))
+        tile *= tl.load(factors + rows).to(tl.float32)
+        tile *= tl.load(factors + PADDED + channels, present, other=0.0).to(tl.float32)
+    return tile
+
+
+@triton.jit
+def load_words(page: tl.tensor, plan: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
+    """For each piece, `bits` tiles of [chunks, PAIRS]. Loading all at once hides their latency.
+
+    Allotted pieces would take too many registers, and are loaded as they are decoded.
+    """
     words = ()
     for i in tl.static_range(len(PIECES)):
-        first = PIECES[i].row + tl.arange(0, PIECES[i].chunks)[:, None] * PIECES[i].bits
-        tiles = ()
-        for row in tl.static_range(tl.constexpr(PIECES[i].bits)):
-            tiles += (tl.load(page + (first + row) * PAIRS + tl.arange(0, PAIRS)[None, :]),)
-        words += (tiles,)
+        if PIECES[i].bits == 0:
+            words += ((page, plan),)
+        else:
+            first = PIECES[i].row + tl.arange(0, PIECES[i].chunks)[:, None] * PIECES[i].bits
+            tiles = ()
+            for row in tl.static_range(tl.constexpr(PIECES[i].bits)):
+                tiles += (tl.load(page + (first + row) * PAIRS + tl.arange(0, PAIRS)[None, :]),)
+            words += (tiles,)
     return words
 
 
@@ -48,6 +75,11 @@ def load_scales(page: tl.tensor, ROW: tl.constexpr, used: tl.tensor) -> tl.tenso
     slots = tl.arange(0, PAGE)
     scales = tl.load(page.to(tl.pointer_type(tl.bfloat16)) + ROW * PAGE + slots)
     return tl.where(slots < used, scales.to(tl.float32), 0.0)
+
+
+@triton.jit
+def _half(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    return (words >> (16 * HALF)).to(tl.uint16).to(tl.float16, bitcast=True)
 
 
 @triton.jit
@@ -77,8 +109,7 @@ def _coordinate(
     else:
         # Under this exponent the bits read as (2^(10 - PLACE) + code) / 2^shift: no conversion needed.
         codes |= (books.exponent * (25 - PLACE - PIECE.shift)).to(tl.uint32)
-        biased = (codes >> (16 * HALF)).to(tl.uint16).to(tl.float16, bitcast=True)
-        t = biased - tl.full((), (2 ** (10 - PLACE) + (2**BITS - 1) / 2) / 2**PIECE.shift, tl.float16)
+        t = _half(codes, HALF) - tl.full((), (2 ** (10 - PLACE) + (2**BITS - 1) / 2) / 2**PIECE.shift, tl.float16)
         return tl.fma(t, tl.abs(t), t)
 
 
@@ -97,11 +128,36 @@ def _coordinates(
 
 
 @triton.jit
+def _even_levels(page: tl.tensor, plan: tl.tensor, books: tl.tuple, PIECE: tl.constexpr) -> tl.tensor:
+    """Levels plus `EVEN_BIAS`, [chunks, 8, 2, PAIRS, 2]. No width takes a branch, or any arithmetic on floats."""
+    entries = plan + 4 * (tl.arange(0, PIECE.chunks) + PIECE.column // CHUNK)[None, :, None]
+    bits = tl.load(entries + PLAN_BITS).to(tl.uint32)
+    row = tl.load(entries + PLAN_ROW) - tl.load(plan + PLAN_SCALE_ROW)
+
+    # Bring each two codes to the bottom of a half word, from the row that they start in and the next.
+    start = tl.arange(0, CHUNK // 2)[:, None, None] * 2 * bits
+    words, place = page + ((row + (start >> 4).to(tl.int32)) * PAIRS + tl.arange(0, PAIRS)[None, None, :]), start & 15
+    is_low = (tl.full((), 0xFFFF, tl.uint32) >> place) * BOTH
+    low, high = tl.load(words) >> place, tl.load(words + PAIRS) << (16 - place)
+    both = high ^ ((low ^ high) & is_low)
+
+    # At the top of the mantissa of 1, with half a step below it, a code reads as 1.5 plus its level.
+    half_step, lift = tl.full((), 512 * BOTH, tl.uint32) >> bits, 10 - bits
+    mask, one = tl.full((), 1024 * BOTH, tl.uint32) - 2 * half_step, half_step + (books.exponent * 15).to(tl.uint32)
+    first, second = ((both << lift) & mask) | one, ((both >> bits << lift) & mask) | one
+    pairs = tl.join(tl.join(_half(first, 0), _half(second, 0)), tl.join(_half(first, 1), _half(second, 1)))
+    return tl.permute(pairs, (1, 0, 3, 2, 4))
+
+
+@triton.jit
 def levels(tiles: tl.tuple, books: tl.tuple, PIECE: tl.constexpr) -> tl.tensor:
     """A piece's levels over its gain: [chunks * CHUNK, PAGE] in fp16."""
-    # The token pair is joined last, so that it stays in the register it was loaded into.
-    pairs = tl.join(_coordinates(tiles, books, PIECE, 0, 1, 0), _coordinates(tiles, books, PIECE, 0, 1, 1))
-    pairs = tl.permute(tl.reshape(pairs, (tiles[0].shape[0], PAIRS, CHUNK, 2)), (0, 2, 1, 3))
+    if PIECE.bits == 0:
+        pairs = _even_levels(tiles[0], tiles[1], books, PIECE)
+    else:
+        # The token pair is joined last, so that it stays in the register it was loaded into.
+        pairs = tl.join(_coordinates(tiles, books, PIECE, 0, 1, 0), _coordinates(tiles, books, PIECE, 0, 1, 1))
+        pairs = tl.permute(tl.reshape(pairs, (tiles[0].shape[0], PAIRS, CHUNK, 2)), (0, 2, 1, 3))
     return tl.reshape(pairs, (PIECE.chunks * CHUNK, PAGE))
 
 
@@ -129,6 +185,9 @@ def score_page(
     """The scaled levels times `narrow_queries`: [PAGE, rows]."""
     zeros = tl.zeros((PAGE, queries[0].shape[1]), tl.float32)
     scores, products = zeros, zeros
+    if PIECES[0].bits == 0:
+        for i in tl.static_range(len(PIECES)):
+            products -= EVEN_BIAS * tl.sum(queries[i].to(tl.float32), 0)[None, :]
     for i in tl.static_range(len(PIECES)):
         products = tl.dot(tl.trans(levels(words[i], books, PIECES[i])), queries[i], products)
         if i + 1 == len(PIECES) or PIECES[(i + 1) % len(PIECES)].scale_row != PIECES[i].scale_row:
@@ -167,5 +226,8 @@ def sum_page(
     for i in tl.static_range(len(PIECES)):
         scales = load_scales(page, PIECES[i].scale_row, used) * (1 / new_unit)
         scaled = (weights * scales[:, None]).to(tl.float16)
-        new_sums += (tl.dot(levels(words[i], books, PIECES[i]), scaled, sums[i] * decay[None, :]),)
+        earlier = sums[i] * decay[None, :]
+        if PIECES[i].bits == 0:
+            earlier -= EVEN_BIAS * tl.sum(scaled.to(tl.float32), 0)[None, :]
+        new_sums += (tl.dot(levels(words[i], books, PIECES[i]), scaled, earlier),)
     return new_sums, new_unit

@@ -91,16 +91,15 @@ def dequantize_splits(
     split, head = at.my_split(layer), (first_head + tl.program_id(1)).to(tl.int64)
     if tl.load(split + PAGES) == 0:
         return
-    basis, offset = at.frame_of(split, head, SIDE)
+    basis, plan, offset = at.frame_of(split, head, WIDTH, PIECES, SIDE)
     channels, columns = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS), ()
     for i in tl.static_range(len(PIECES)):
-        cells = basis + codes.columns_of(PIECES[i])[:, None] * PADDED + channels[None, :]
-        columns += (tl.load(cells, channels[None, :] < PADDED, other=0.0).to(tl.float32),)
+        columns += (codes.load_basis(basis, codes.columns_of(PIECES[i])[:, None], channels[None, :], PADDED),)
     columns, unit = codes.narrow_queries(columns, PIECES)
     entries, position, stop = at.pages_of(layer, split)
     while position < stop:
         page, positions = at.codes_of(entries, offset, SIDE), tl.arange(0, PAGE) + position
-        tile = codes.score_page(page, codes.load_words(page, PIECES), books, stop - position, columns, PIECES)
+        tile = codes.score_page(page, codes.load_words(page, plan, PIECES), books, stop - position, columns, PIECES)
         mean = tl.load(at.mean_of(entries, head, WIDTH, SIDE) + channels, channels < PADDED, other=0.0)
         tile = tile * unit[None, :] + mean.to(tl.float32)[None, :]
         _store_tokens(

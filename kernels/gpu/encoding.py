@@ -18,6 +18,7 @@ class Format(NamedTuple):
     tile: int  # `padded`, rounded up to a power of two
     scales: int  # not counting the sketch's
     unbiased: bool
+    is_allotted: bool  # each head has its own plan, and heads share their pages
     precision: str  # of float32 products
 
 
@@ -25,8 +26,6 @@ class Rows(NamedTuple):
     """Those that it is not."""
 
     total: int
-    most_bits: int
-    first_scale: int
     sketch: int
 
 
@@ -81,9 +80,9 @@ def encode(
     matrix: tl.tensor,  # [*owners, padded, padded] float32
     importance: tl.tensor,  # [*owners, padded] float32
     projection: tl.tensor,  # [*owners, padded, padded] float32, or None
-    plan: tl.tensor,  # `Layout.chunk_plan`
+    plan: tl.tensor,  # `Encoder.plan`, or else `Layout.chunk_plan`
     levels: tl.tensor,  # `Layout.levels`
-    words: tl.tensor,  # out: [pages, batch, heads, rows, PAGE] int16
+    words: tl.tensor,  # out: [pages, batch, heads or 1, rows, PAGE] int16
     owners: Owners,
     rows: Rows,
     FORMAT: tl.constexpr,
@@ -108,29 +107,33 @@ def encode(
         tile = tl.load(transform + channels[:, None] * FORMAT.padded + columns[None, :], real[None, :], other=0.0)
         z = tl.dot(x, tile, z, input_precision=FORMAT.precision)
 
+    sheet = index * tl.num_programs(1) * tl.num_programs(2) + head
+    if FORMAT.is_allotted:
+        plan += owner * (FORMAT.padded // CHUNK * 4)
+        sheet //= tl.num_programs(1)
     entries = plan + 4 * (columns // CHUNK)
     bits, scale_rows = tl.load(entries, real, other=0), tl.load(entries + 2, real, other=-1)
+    first_scale, most_bits, real = tl.load(plan + 2), tl.max(bits), bits > 0
+    z, scale_rows = tl.where(real[None, :], z, 0.0), tl.where(real, scale_rows, -1)
     codebooks = levels + tl.load(entries + 3, real, other=0)
     spread = tl.zeros_like(z)
     for i in tl.static_range(tl.constexpr(FORMAT.scales)):
-        shared = (scale_rows == rows.first_scale + i)[None, :]
+        shared = (scale_rows == first_scale + i)[None, :]
         mean_square = tl.sum(tl.where(shared, z * z, 0.0), 1) / tl.sum(shared.to(tl.float32))
         spread = tl.where(shared, tl.sqrt(mean_square)[:, None], spread)
-    code = _nearest(z / tl.maximum(spread, 1e-30), codebooks, bits, rows.most_bits)
+    code = _nearest(z / tl.maximum(spread, 1e-30), codebooks, bits, most_bits)
     decoded = tl.where(real[None, :], tl.load(codebooks[None, :] + code), 0.0)
 
-    page = words + (index * tl.num_programs(1) * tl.num_programs(2) + head) * rows.total * PAGE + slots % PAGE
-    _store_codes(page, code, plan, rows.most_bits, FORMAT)
+    page = words + sheet * rows.total * PAGE + slots % PAGE
+    _store_codes(page, code, plan, most_bits, FORMAT)
     for i in tl.static_range(tl.constexpr(FORMAT.scales)):
-        shared = (scale_rows == rows.first_scale + i)[None, :]
+        shared = (scale_rows == first_scale + i)[None, :]
         if FORMAT.unbiased:
             weighted = z * tl.load(importance + owner * FORMAT.padded + columns, real, other=0.0)[None, :]
             scale = tl.sum(weighted * z, 1) / tl.maximum(tl.sum(weighted * decoded, 1), 1e-30)
         else:
             scale = tl.sum(tl.where(shared, spread, 0.0), 1) / tl.sum(shared.to(tl.float32))
-        decoded = tl.where(
-            shared, decoded * _store_scale(page + (rows.first_scale + i) * PAGE, scale)[:, None], decoded
-        )
+        decoded = tl.where(shared, decoded * _store_scale(page + (first_scale + i) * PAGE, scale)[:, None], decoded)
 
     if projection is not None:
         residual, within = z - decoded, tl.arange(0, CHUNK)[None, :]

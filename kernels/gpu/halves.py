@@ -33,13 +33,13 @@ def score_splits(
         return
     work = at.my_work(layer, call, None, tl.load(split + OWNER), SHAPE.block)
     query_rows = at.vectors_of(queries, call, work, work.mine)
-    basis, offset = at.frame_of(split, work.head, KEYS)
+    basis, plan, offset = at.frame_of(split, work.head, SHAPE.key_width, PIECES, KEYS)
     coded, unit = attention.coded_queries(query_rows, basis, PIECES, SHAPE)
     plain = attention.load_queries(query_rows, tl.arange(0, SHAPE.key_tile), SHAPE.key_width)
     entries, position, stop = at.pages_of(layer, split)
     while position < stop:
         page, positions = at.codes_of(entries, offset, KEYS), tl.arange(0, PAGE) + position
-        scores = codes.score_page(page, codes.load_words(page, PIECES), books, stop - position, coded, PIECES)
+        scores = codes.score_page(page, codes.load_words(page, plan, PIECES), books, stop - position, coded, PIECES)
         scores = scores * unit[None, :] + attention.mean_logits(entries, work.head, plain, SHAPE)[None, :]
         cells, wanted = _cells(out, call, work, positions, positions < stop)
         tl.store(cells, scores.to(out.data.dtype.element_ty), wanted)
@@ -83,7 +83,7 @@ def sum_splits(
     if tl.load(split + PAGES) == 0:
         return
     work = at.my_work(layer, call, None, tl.load(split + OWNER), SHAPE.block)
-    offset = at.frame_of(split, work.head, VALUES)[1]
+    _, plan, offset = at.frame_of(split, work.head, SHAPE.value_width, PIECES, VALUES)
     sums, unit = codes.empty_sums(SHAPE.block, PIECES)
     # Weights must fit fp16, so they are taken over the largest so far.
     largest, total = tl.full((BLOCK,), 1e-30, tl.float32), tl.zeros((BLOCK,), tl.float32)
@@ -96,7 +96,7 @@ def sum_splits(
         tile = tl.load(cells, wanted, other=0.0).to(tl.float32)
         before, largest = largest, tl.maximum(largest, tl.max(tl.abs(tile), 0))
         total += tl.sum(tile, 0)
-        words, shares = codes.load_words(page, PIECES), tile / largest[None, :]
+        words, shares = codes.load_words(page, plan, PIECES), tile / largest[None, :]
         sums, unit = codes.sum_page(page, words, books, stop - position, shares, before / largest, sums, unit, PIECES)
         entries, position = at.next_page(entries), position + PAGE
     out = attention.partial_of(partials, tl.program_id(0), SHAPE)

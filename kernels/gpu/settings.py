@@ -28,7 +28,7 @@ class Sizes(NamedTuple):
 
 def warps_for(layouts: list[Layout], masked: bool = False) -> int:
     """Two warps spend the fewest instructions on barriers and reductions, if their registers suffice."""
-    if any(layout.padded > 256 or not layout.method.has_formula for layout in layouts):
+    if any(layout.padded > 256 or not (layout.method.has_formula or layout.method.is_allotted) for layout in layouts):
         return 8
     simple = all(layout.padded <= 128 and not layout.sketch for layout in layouts)
     return 2 if simple and not masked and sum(layout.rows for layout in layouts) <= 60 else 4
@@ -93,4 +93,12 @@ def shape(keys: Side, values: Side, one_mask_row: bool = True) -> Shape:
 
 def encoding_format(layout: Layout) -> Format:
     scales = len({group.scale_row for group in layout.index_groups})
-    return Format(layout.width, layout.padded, next_power_of_2(layout.padded), scales, layout.unbiased, PRECISION)
+    return Format(
+        layout.width,
+        layout.padded,
+        next_power_of_2(layout.padded),
+        scales,
+        layout.unbiased,
+        layout.method.is_allotted,
+        PRECISION,
+    )

@@ -26,7 +26,7 @@ def serves(side: Side) -> bool:
 def prepare(geometry: Geometry, device: torch.device) -> None:
     geometry.constants(device)
     for _, _, dtype, layout in geometry.sides:
-        if layout:
+        if layout and not layout.method.is_allotted:
             layout.method.levels(
                 layout, blank_page(layout, device).mT.contiguous(), torch.promote_types(dtype, torch.float32)
             )

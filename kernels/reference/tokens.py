@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from turboquant_hf.format import allotted
+from turboquant_hf.format.allotted import Record
 from turboquant_hf.format.layout import KEYS, PAGE
 from turboquant_hf.format.notes import HIDDEN, LOG_SPACING, SEEN, UNSEEN
 from turboquant_hf.kernels.reference.memory import Records, fetch, store
@@ -61,14 +63,14 @@ class Layer:
         tables, extent, head = self.tables, self.tables.extent, self._heads(side, heads)
         if not (layout := tables.geometry.sides[side].layout) or not extent.splits:
             return
-        words = tables.table[extent.rows * ROW_WORDS :][: extent.splits * SPLIT_WORDS].view(-1, SPLIT_WORDS)
-        splits, first = Records(words, SPLIT), self.rows["first_split"].clamp_max(extent.splits - 1)
+        listed = tables.table[extent.rows * ROW_WORDS :][: extent.splits * SPLIT_WORDS].view(-1, SPLIT_WORDS)
+        splits, first = Records(listed, SPLIT), self.rows["first_split"].clamp_max(extent.splits - 1)
         for block in self.arange(extent.pages).split(BLOCK):
             pages, entries = splits["page"][first] + block, splits["entries"][first] + block * PAGE_WORDS
             held = (self.rows["splits"] > 0) & (pages * PAGE < self.rows["end"])
             entries = entries.where(held, splits["entries"][0])
             owners = torch.searchsorted(splits["entries"].contiguous(), entries, right=True) - 1
-            frame = Records(words[owners], SPLIT).part("frames", side)
+            frame = Records(listed[owners], SPLIT).part("frames", side)
             fields = entries[..., None] + side * PAGE_WORDS // 2 + self.arange(PAGE_WORDS // 2)
             entry = Records(tables.table[fields.clamp_max(len(tables.table) - 1)], ENTRY)
 
@@ -76,16 +78,21 @@ class Layer:
                 found = fetch(tables, addresses, shape[0] * shape[1], torch.bfloat16)
                 return found.where(held[..., None], 0).unflatten(-1, shape)
 
-            codes = fetch(tables, entry["codes"] + head * frame["codes_stride"], layout.rows * PAGE, torch.int16)
             positions = pages[..., None] * PAGE + self.arange(PAGE)
-            used = held[..., None] & (positions < self.rows["end"][..., None])
-            levels = layout.method.levels(
-                layout, (codes.unflatten(-1, (-1, PAGE)) * used[..., None, :]).mT.contiguous(), dtype
-            )
-            basis = read(frame["basis"] + head * frame["basis_stride"], layout.columns, layout.padded)
+            used = (held[..., None] & (positions < self.rows["end"][..., None]))[..., None, :]
+            codes, bases = entry["codes"] + head * frame["codes_stride"], frame["basis"] + head * frame["basis_stride"]
+            if layout.method.is_allotted:
+                stored = fetch(tables, bases, sum(Record.sizes(layout.padded)), torch.int8).where(held[..., None], 0)
+                record = Record.of(stored, layout.padded)
+                words = fetch(tables, codes[..., None] + 2 * PAGE * allotted.code_rows(record.plan), PAGE, torch.int16)
+                levels, basis = allotted.scaled_levels(record.plan, words * used, dtype), record.matrix(dtype)
+            else:
+                words = fetch(tables, codes, layout.rows * PAGE, torch.int16).unflatten(-1, (-1, PAGE))
+                levels = layout.method.levels(layout, (words * used).mT.contiguous(), dtype)
+                basis = read(bases, layout.columns, layout.padded)
             mean = read(entry["mean"] + head * 2 * layout.padded, 1, layout.padded)
             basis, mean = (x[..., : layout.width].to(dtype) for x in (basis, mean))
-            yield Packed(positions.where(used, -1), levels, basis, mean)
+            yield Packed(positions.where(used[..., 0, :], -1), levels, basis, mean)
 
     def append(self, pair: tuple[Tensor, Tensor], counts: Tensor) -> None:
         """The first `counts` of each row's tokens."""

@@ -1,5 +1,6 @@
 """Bases as they are stored, and the encoders that go with them."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from turboquant_hf.format.rotations import generate_projection, generate_rotatio
 class Basis(NamedTuple):
     """The way out of a segment's coordinates. The leading axes end in heads, or in 1 if all heads share it."""
 
-    matrix: Tensor  # [..., columns, padded] bf16
+    matrix: Tensor  # [..., columns, padded] bf16, or the bytes of an `allotted.Record`
     importance: Tensor  # [..., padded] float32: how much the scale cares about each coordinate
 
 
@@ -23,17 +24,24 @@ class Encoder(NamedTuple):
     matrix: Tensor  # [..., padded, padded]
     importance: Tensor  # [..., padded]
     projection: Tensor | None  # [..., padded, padded]: residual @ projection is what QJL takes signs of
+    # Where widths are allotted:
+    plan: Tensor | None = None  # [..., chunks, 4] int32
+    page_rows: int = 0  # of all heads, in the row with most
+
+
+def rotation(chunks: Sequence[int], seed: int) -> Tensor:
+    """It mixes the coordinates within blocks of so many chunks."""
+    return torch.block_diag(*(_block(count, seed) for count in chunks))
 
 
 @cache
-def _rotation(layout: Layout, seed: int) -> Tensor:
-    sizes = layout.method.rotated_chunks(layout)
-    return torch.block_diag(*(generate_rotation_matrix(chunks * CHUNK, seed) for chunks in sizes))
+def _block(chunks: int, seed: int) -> Tensor:
+    return generate_rotation_matrix(chunks * CHUNK, seed)
 
 
 def finished(layout: Layout, matrix: Tensor, seed: int) -> Tensor:
     """Rotate a basis [heads, padded, padded], add the sketch's rows and round it for storage."""
-    matrix = (_rotation(layout, seed).to(matrix.device) @ matrix).bfloat16()
+    matrix = (rotation(layout.method.rotated_chunks(layout), seed).to(matrix.device) @ matrix).bfloat16()
     if not layout.sketch:
         return matrix
     if not layout.has_projection:
@@ -44,20 +52,18 @@ def finished(layout: Layout, matrix: Tensor, seed: int) -> Tensor:
 
 @cache
 def plain_basis(layout: Layout, seed: int, device: torch.device) -> Basis:
-    """The rotation alone, which every head, row and layer shares."""
+    """What a segment has where nothing is fitted. Every head, row and layer shares it."""
     with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
-        identity = torch.eye(layout.padded, device=device, dtype=torch.float32)[None]
-        return Basis(finished(layout, identity, seed), identity.new_ones(1, layout.padded))
+        return layout.method.plain_basis(layout, seed, device)
 
 
-def encoder_for(layout: Layout, basis: Basis) -> Encoder:
-    """The inverse of bases [batch, heads, ...] as stored, so that rounding costs nothing. It is too large to keep."""
-    stored = basis.matrix.float()
-    square = stored[:, :, : layout.padded]
-    if stored.is_cpu and layout.padded > 128:
+def inverse(matrices: Tensor) -> Tensor:
+    if matrices.is_cpu and matrices.shape[-1] > 128:
         # Once torch.set_num_threads has been called, MKL's batched LU of larger matrices fails or hangs.
-        matrix = torch.stack([torch.linalg.inv_ex(one).inverse for one in square.flatten(0, 1)]).view_as(square)
-    else:
-        matrix = torch.linalg.inv_ex(square).inverse
-    projection = (stored[:, :, layout.padded :] @ matrix).mT if layout.has_projection else None
-    return Encoder(matrix, basis.importance, projection)
+        return torch.stack([torch.linalg.inv_ex(one).inverse for one in matrices.flatten(0, 1)]).view_as(matrices)
+    return torch.linalg.inv_ex(matrices).inverse
+
+
+def encoder_for(layout: Layout, basis: Basis, page_rows: int = 0) -> Encoder:
+    """The inverse of bases [batch, heads, ...] as stored, so that rounding costs nothing. It is too large to keep."""
+    return layout.method.encoder(layout, basis, page_rows)

@@ -20,6 +20,13 @@ CURVES = {
     7: (6, 1.9148),
     8: (7, 2.0592),
 }
+# By bits: the best spacing of even levels for a Gaussian of unit variance, and their squared error (Max, 1960).
+EVEN_STEPS = (1.0, 1.596, 0.9957, 0.586, 0.3352, 0.1881, 0.1041, 0.0569, 0.0308)
+EVEN_ERRORS = (1.0, 0.3634, 0.1188, 0.03744, 0.01154, 0.003495, 0.00104, 0.000304, 0.0000877)
+
+
+def even_levels(bits: int) -> np.ndarray:
+    return (np.arange(2**bits) - (2**bits - 1) / 2) * EVEN_STEPS[bits]
 
 
 def curve_levels(bits: int) -> np.ndarray:

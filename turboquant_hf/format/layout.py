@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from turboquant_hf.format.codebooks import CURVES, curve_levels, sphere_levels
+from turboquant_hf.format.codebooks import CURVES, MAX_BITS, curve_levels, even_levels, sphere_levels
 
 if TYPE_CHECKING:
     from turboquant_hf.format.method import Method
@@ -71,7 +71,7 @@ class Layout:
     """How vectors of one width are stored."""
 
     width: int
-    bits: tuple[int, ...]  # for each chunk, widest first
+    bits: tuple[int, ...]  # for each chunk, widest first; all 0 if the method allots them
     method: "Method"
     sketch: bool = False  # one more bit a coordinate on the residual: QJL, or polar's error signs
 
@@ -92,7 +92,7 @@ class Layout:
     @property
     def unbiased(self) -> bool:
         """Whether the scale removes the inner product's bias. With QJL, the sketch does."""
-        return self.method.has_formula and not self.sketch
+        return (self.method.has_formula or self.method.is_allotted) and not self.sketch
 
     @cached_property
     def groups(self) -> tuple[Group, ...]:
@@ -125,6 +125,8 @@ class Layout:
     @cached_property
     def levels(self) -> np.ndarray:
         """The groups' codebooks end to end, in float32, for coordinates of unit variance."""
+        if self.method.is_allotted:
+            return np.concatenate([even_levels(bits + 1) for bits in range(MAX_BITS)]).astype(np.float32)
 
         def codebook(group: Group) -> np.ndarray:
             if group.shift:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from turboquant_hf.format import codes
-from turboquant_hf.format.bases import Basis, Encoder
+from turboquant_hf.format.bases import Basis, Encoder, finished, inverse
 from turboquant_hf.format.codebooks import MAX_BITS
 from turboquant_hf.format.layout import Layout, spread_bits
 from turboquant_hf.format.moments import Sample
@@ -29,6 +29,7 @@ class Method:
     has_formula: ClassVar[bool] = False  # its levels are computed, and its scale is the unbiased one
     # Each page has a mean, and the basis is fitted to keys and queries and renewed when they change.
     is_adaptive: ClassVar[bool] = False
+    is_allotted: ClassVar[bool] = False  # widths come with each segment, and the layout has none
     scales_each_group: ClassVar[bool] = False
     scale_words: ClassVar[int] = 1
     is_scalar: ClassVar[bool] = True  # a token is scaled levels, which is what compiled kernels can read
@@ -52,6 +53,19 @@ class Method:
     def fit(self, layout: Layout, tokens: Sample, queries: Sample | None, seed: int) -> Fit:
         """For one row. An adaptive method is given whole pages of tokens."""
         return Fit()
+
+    def plain_basis(self, layout: Layout, seed: int, device: torch.device) -> Basis:
+        identity = torch.eye(layout.padded, device=device, dtype=torch.float32)[None]
+        return Basis(finished(layout, identity, seed), identity.new_ones(1, layout.padded))
+
+    def unit_basis(self, layout: Layout, basis: Basis) -> Tensor:
+        """The way out of the coordinates that `encoder` gives, [..., padded, padded] in float32."""
+        return basis.matrix[..., : layout.padded, :].float()
+
+    def encoder(self, layout: Layout, basis: Basis, page_rows: int) -> Encoder:
+        matrix = inverse(self.unit_basis(layout, basis))
+        projection = (basis.matrix[:, :, layout.padded :].float() @ matrix).mT if layout.has_projection else None
+        return Encoder(matrix, basis.importance, projection)
 
     def quantize(self, layout: Layout, z: Tensor, encoder: Encoder) -> Tensor:
         """Transformed vectors [batch, heads, tokens, padded] to their words [batch, heads, tokens, rows]."""

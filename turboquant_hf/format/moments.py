@@ -53,6 +53,14 @@ def mean(vectors: Tensor, valid: Tensor) -> Tensor:
     return torch.nn.functional.pad(means, (0, padded(means.shape[-1]) - means.shape[-1])).bfloat16()
 
 
+def covariance(centre: Tensor, sample: Sample, most: int) -> Moment:
+    """Around `centre` [batch, heads, padded], from about `most` of the vectors."""
+    vectors, valid = sample
+    stride = -(-vectors.shape[2] // most)
+    centred = vectors[:, :, ::stride].float() - centre[:, :, None, : vectors.shape[3]]
+    return Moment.of(Sample(centred, valid[:, ::stride]))
+
+
 def page_covariance(sample: Sample, most: int) -> Moment:
     """Around each page's mean, from about `most` of the vectors [batch, heads, pages * PAGE, width]."""
     vectors, valid = sample

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Self
@@ -13,6 +14,7 @@ from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedCon
 from turboquant_hf.hf import callers, compiled, replay, report, saving
 from turboquant_hf.hf.layer import PackedHybridLayer, PackedLayer
 from turboquant_hf.hf.model import ModelFacts, may_cross_attend
+from turboquant_hf.policy import allotting
 from turboquant_hf.recipe import Recipe, recipe_for_model
 
 _ATTENTION = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
@@ -73,9 +75,20 @@ class TurboQuantCache(Cache):
             raise ValueError(f"a {config.model_type} model has no attention layer to pack (its cache layers: {kinds})")
         Cache.__init__(self, layers, offloading=offloading, offload_only_non_sliding=False)
         self._handle = compiled.register(self)
+        self._link_accounts()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _handle=compiled.register(self))
+        self._link_accounts()
+
+    def _link_accounts(self) -> None:
+        """Layers trade bits if a bit costs them the same, and their recipe gives them none of their own."""
+        alike = defaultdict(list)
+        for index, layer in enumerate(self.layers):
+            if isinstance(layer, PackedLayer) and layer.recipe.is_allotted and index not in self.recipe.layers:
+                alike[layer.sliding_window].append(layer.account)
+        for accounts in alike.values():
+            allotting.link(accounts)
 
     def upkeep(self) -> None:
         """Pack and make room for the next step. Call it before each replay of a CUDA graph that you captured yourself.

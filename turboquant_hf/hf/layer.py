@@ -15,6 +15,7 @@ from turboquant_hf.hf.lazy import LazyTensor
 from turboquant_hf.hf.model import ModelFacts
 from turboquant_hf.hf.readonly import ReadOnlyTensor
 from turboquant_hf.kernels.tables import ENDLESS, Tables
+from turboquant_hf.policy.allotting import Account
 from turboquant_hf.policy.queries import Observation
 from turboquant_hf.policy.schedule import STEP_TOKENS
 from turboquant_hf.recipe import Recipe
@@ -36,6 +37,7 @@ class PackedLayer(CacheLayerMixin):
         self.model, self.recipe, self.max_cache_len, self.offloading = model, recipe, max_cache_len, offloading
         self.is_sliding, self.sliding_window = sliding_window is not None, sliding_window
         self.sequences: Sequences | None = None
+        self.account = Account()
         self._records_past = False
         self.home: torch.device | None = None  # where offloaded tensors return to
         self.offloads = False
@@ -123,7 +125,9 @@ class PackedLayer(CacheLayerMixin):
 
     def new_settings(self) -> Settings:
         max_length, horizon = None if self.offloading else self.max_cache_len, 0 if self.record_past else None
-        return Settings(self.recipe, min(self.sliding_window or ENDLESS, ENDLESS), max_length, horizon=horizon)
+        return Settings(
+            self.recipe, min(self.sliding_window or ENDLESS, ENDLESS), max_length, horizon=horizon, account=self.account
+        )
 
     def check_room(self, tokens: int) -> None:
         if self.max_cache_len and self.length + tokens > self.max_cache_len:

@@ -7,8 +7,8 @@ import torch
 from tabulate import tabulate
 from torch import Tensor
 
+from turboquant_hf.format.layout import KEYS, VALUES
 from turboquant_hf.hf.layer import PackedLayer
-from turboquant_hf.kernels.tables import Side
 from turboquant_hf.storage.sequences import Sequences
 
 
@@ -49,15 +49,22 @@ def storage_bytes(layer: Any, seen: set[tuple[Any, int]]) -> int:
     return total
 
 
-def _bits(side: Side, is_packed: bool) -> float:
-    return 16 * side.layout.groups[0].scale_row / side.width if side.layout and is_packed else 8.0 * side.dtype.itemsize
+def _bits(sequences: Sequences, side: int) -> float:
+    heads, width, dtype, layout = sequences.geometry.sides[side]
+    if not (layout and sequences.is_packed):
+        return 8.0 * dtype.itemsize
+    if not layout.method.is_allotted:
+        return 16 * layout.groups[0].scale_row / width
+    coded = [each for row in sequences.rows for each in row.history.stretches if not each[0].is_blank]
+    rows = sum(pages * (segment.page_rows[side] - heads) for segment, pages in coded)
+    return 16 * rows / (heads * width * max(sum(pages for _, pages in coded), 1))
 
 
 def _packed_report(index: int, layer: PackedLayer, sequences: Sequences, nbytes: int) -> LayerReport:
     sides, is_packed, tokens = sequences.geometry.sides, sequences.is_packed, layer.length - layer.visible_from()
     exact = min(max(layer.length - row.history.end + row.tail.shape.pins for row in sequences.rows), tokens)
     dense = len(sequences.rows) * tokens * sum(side.heads * side.width * side.dtype.itemsize for side in sides)
-    key_bits, value_bits = (_bits(side, is_packed) for side in sides)
+    key_bits, value_bits = (_bits(sequences, side) for side in (KEYS, VALUES))
     path = "exact" if not is_packed else "packed, not yet attended" if layer.path == "exact" else layer.path
     reserved = sequences.reserved_nbytes
     return LayerReport(

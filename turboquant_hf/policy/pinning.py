@@ -20,7 +20,7 @@ MOST_PINS = 256
 # Query vectors a head that pins are chosen by.
 QUERIES = 96
 # Logits computed at once, since a long prompt has many candidates.
-_MOST_LOGITS = 2**23
+MOST_LOGITS = 2**23
 
 
 class Pins(NamedTuple):
@@ -41,7 +41,7 @@ def count(pinned: int, sinks: int) -> int:
 def attention(keys: Tensor, usable: Tensor, queries: Sample) -> Tensor:
     """The mean weight that each candidate gets, if the scaled queries attend to those that are `usable` alone."""
     shares = queries.valid[:, None, None].float() / queries.valid.shape[1]
-    step = max(_MOST_LOGITS // (queries.valid.numel() * keys.shape[2]), 1)
+    step = max(MOST_LOGITS // (queries.valid.numel() * keys.shape[2]), 1)
     parts = zip(queries.vectors.split(step, 1), keys.split(step, 1), usable.split(step, 1), strict=True)
     weights = ((q @ k.float().mT).masked_fill_(~allowed[:, :, None], -1e30).softmax(-1) for q, k, allowed in parts)
     return torch.cat([shares @ each for each in weights], 1)[:, :, 0].nan_to_num()

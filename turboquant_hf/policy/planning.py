@@ -51,6 +51,7 @@ class Situation(NamedTuple):
     pages: int  # held now
     is_adaptive: bool
     misfits: bool  # its basis does not suit the waiting keys
+    lacks_queries: bool  # for a good fit, which can wait if growth is its only reason
     pins_sinks: bool
 
     @property
@@ -97,10 +98,11 @@ def plan(row: Situation, blank: Sequence[range]) -> Plan:
     ]
 
     real, seen, fitted_on, refits = int(rank[count - 1]), int(rank[-1]), tally.fitted_on, False
+    has_grown = row.is_adaptive and real > refitting.GROWTH * fitted_on and not row.lacks_queries
     if Kind.CODED in kinds and row.misfits and room > 0:
         # Only the tokens from here on speak for such a fit, so it is renewed when they have grown.
         fitted_on, refits = seen - tally.real + tally.real // refitting.GROWTH, True
-    elif Kind.CODED in kinds and (not row.has_basis or (row.is_adaptive and real > refitting.GROWTH * fitted_on)):
+    elif Kind.CODED in kinds and (not row.has_basis or has_grown):
         fitted_on, refits = seen, True
 
     unusual = row.start + np.flatnonzero(~is_typical[:count])

@@ -33,6 +33,16 @@ class Observation(NamedTuple):
         vectors, valid = self.queries[:, :, :, chosen][rows], self.is_real()[:, chosen][rows]
         return Sample(vectors.flatten(2, 3).float() * self.scale, valid.repeat(1, group))
 
+    def logged(self, length: int, most: int) -> tuple[Tensor, Tensor]:
+        """The last ordinals that a log would take from this call, and their vectors [batch, heads, n, width]."""
+        assert self.queries is not None
+        latest, first = latest_ordinals(length, most), length - self.tokens
+        start = min(max(latest.start, -(-first // LOG_SPACING)), latest.stop)
+        ordinals = torch.arange(start, latest.stop, device=self.queries.device)
+        tokens = ordinals * LOG_SPACING - first
+        vectors = (self.queries[:, :, ordinals % self.queries.shape[2], tokens].float() * self.scale).bfloat16()
+        return ordinals, vectors.where(self.is_real()[:, None, tokens, None], 0)
+
 
 def latest_ordinals(length: int, count: int) -> range:
     """Of the last positions before `length` that the log takes."""
@@ -49,3 +59,13 @@ def logged(log: Tensor, length: int, most: int) -> Sample:
 
 def joined(first: Sample, second: Sample) -> Sample:
     return Sample(torch.cat([first.vectors, second.vectors], 2), torch.cat([first.valid, second.valid], 1))
+
+
+def latest(log: Tensor, length: int, seen: Observation | None, row: int, most: int) -> tuple[Tensor, Tensor]:
+    """What a row's log [heads, size, width] would hold after the call, given room: the vectors and their positions."""
+    own = seen.logged(length, most)[1][row] if seen else log[:, :0]
+    earlier = latest_ordinals(length - (seen.tokens if seen else 0), min(most - own.shape[1], log.shape[1]))
+    both = latest_ordinals(length, len(earlier) + own.shape[1])
+    ordinals = torch.arange(both.start, both.stop, device=log.device)
+    vectors = torch.cat([log[:, ordinals[: len(earlier)] % max(log.shape[1], 1)], own], 1)
+    return vectors.float(), (ordinals * LOG_SPACING).int()

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Sequence
 
-from turboquant_hf.format.layout import MOST_HEAD_WIDTH, PAGE, Layout
+from turboquant_hf.format.allotted import Allotted, AllottedKeys
+from turboquant_hf.format.layout import CHUNK, MOST_HEAD_WIDTH, PAGE, Layout, padded
 from turboquant_hf.format.notes import LOG_SPACING
 from turboquant_hf.recipe import Recipe
 
 # A call of at most so many tokens is a step, which the device can take alone. A longer one is a prompt.
 STEP_TOKENS = 16
+# After a prompt of so many, a tail is given room for steps only once they come.
+LONG_PROMPT = 256
 # Packing begins at four tokens a channel, within these bounds. Any sooner, a basis would cost more
 # bytes than packing saves, and rest on too few tokens.
 EARLIEST_FIT, LATEST_FIT = 256, 1024
@@ -19,7 +22,12 @@ FIT_QUERIES, PIN_QUERIES = 256, 32
 
 
 def layouts(
-    recipe: Recipe, heads: Sequence[int], widths: Sequence[int], sliding_window: int, is_latent: bool, is_blind: bool
+    recipe: Recipe,
+    heads: Sequence[int],
+    widths: Sequence[int],
+    sliding_window: int,
+    is_latent: bool,
+    extra_key_bits: int,
 ) -> tuple[Layout | None, Layout | None]:
     """For keys and values. None stands for a side that stays exact, as both do where packing could not save memory.
 
@@ -32,7 +40,10 @@ def layouts(
         return None, None
     if is_latent and recipe.value_bits != "exact":
         return recipe.key_layout(widths[0]), recipe.key_layout(widths[1], BLIND_KEY_BITS)
-    return recipe.key_layout(widths[0], BLIND_KEY_BITS * is_blind), recipe.value_layout(widths[1])
+    if recipe.is_allotted:
+        keys, values = ((width, (0,) * (padded(width) // CHUNK)) for width in widths)
+        return Layout(*keys, AllottedKeys()), Layout(*values, Allotted())
+    return recipe.key_layout(widths[0], extra_key_bits), recipe.value_layout(widths[1])
 
 
 def packing_length(recipe: Recipe, width: int, end: int) -> int:

@@ -47,7 +47,7 @@ class Encoding:
                 )
             else:
                 basis = Basis(*(x[None] for x in plain_basis(layout, self.layer.geometry.seed, self.layer.device)))
-            self._encoders[key] = basis, encoder_for(layout, basis)
+            self._encoders[key] = basis, encoder_for(layout, basis, max(x.page_rows[side] for x in segments))
         return self._encoders[key]
 
     def _allocate(self, piece: Piece) -> list[Run[Block]]:
@@ -55,9 +55,10 @@ class Encoding:
         step = run_pages(layer.geometry)
         for count in (len(piece.pages[first : first + step]) for first in range(0, len(piece.pages), step)):
             codes, means = list[Spec | None](), list[Spec | None]()
-            for heads, _, _, layout in layer.geometry.sides:
+            for side, (heads, _, _, layout) in enumerate(layer.geometry.sides):
                 is_coded = layout and not piece.segment.is_blank
-                codes.append(((count, heads, layout.rows, PAGE), torch.int16) if layout and is_coded else None)
+                page = piece.segment.page_shape(side, heads, layout) if layout and is_coded else None
+                codes.append(page and ((count, *page), torch.int16))
                 has_means = layout and is_coded and layout.method.is_adaptive
                 means.append(((count, heads, layout.padded), torch.bfloat16) if layout and has_means else None)
             wanted: Run[Spec] = Run(Segment(()), count, tuple(codes), tuple(means))
@@ -89,11 +90,12 @@ class Encoding:
         means = self._means(side, layout, pieces, vectors, is_typical[:, start - self.start : stop - self.start])
         encoder = self.encoder(side, layout, [piece.segment for piece in pieces])[1]
         words = self.layer.backend.encode(layout, vectors, means, encoder)
-        if kept:  # A token is packed once.
-            earlier = _stacked([piece.unfinished.codes[side] for piece in pieces if piece.unfinished])
-            words[..., :kept] = earlier.transpose(0, 1)[..., :kept]
-        sizes = [run.pages for run in runs]
-        write([codes for run in runs if (codes := run.codes[side])], words.transpose(0, 1).flatten(0, 1).split(sizes))
+        for index, piece in enumerate(pieces if kept else ()):  # A token is packed once.
+            if earlier := piece.unfinished and piece.unfinished.codes[side]:
+                words[:, index, :, : earlier.shape[2], :kept] = earlier.tensor[..., :kept]
+        sizes, targets = [run.pages for run in runs], [codes for run in runs if (codes := run.codes[side])]
+        parts = words.transpose(0, 1).flatten(0, 1).split(sizes)
+        write(targets, [part[:, :, : target.shape[2]] for part, target in zip(parts, targets, strict=True)])
         if layout.method.is_adaptive:
             write([own for run in runs if (own := run.means[side])], means.transpose(1, 2).flatten(0, 1).split(sizes))
 

@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from turboquant_hf.format.layout import PAGE, pages_for
+from turboquant_hf.format.layout import PAGE, Layout, pages_for
 from turboquant_hf.kernels.tables import ENDLESS, ENTRY, Geometry
 from turboquant_hf.storage.pool import Block, Slab
 
@@ -30,7 +30,7 @@ class Frame(NamedTuple, Generic[T]):
     """One side of a segment. A side that stays exact has nothing."""
 
     mean: T | None = None  # [heads, padded] bf16, unless each page has its own
-    basis: T | None = None  # [heads or 1, columns, padded] bf16, unless it is the plain rotation
+    basis: T | None = None  # `Basis.matrix`, unless it is the plain one
     importance: T | None = None  # [heads or 1, padded] float32, with a basis
 
 
@@ -40,6 +40,10 @@ class Segment(Generic[T]):
 
     frames: tuple[Frame[T], ...]
     is_blank: bool = False
+    page_rows: tuple[int, ...] = (0, 0)  # for each side, of all heads together, where widths are allotted
+
+    def page_shape(self, side: int, heads: int, layout: Layout) -> tuple[int, int, int]:
+        return (1, self.page_rows[side], PAGE) if layout.method.is_allotted else (heads, layout.rows, PAGE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +52,7 @@ class Run(Generic[T]):
 
     segment: Segment[T]
     pages: int
-    codes: tuple[T | None, ...] = (None, None)  # for each side, [pages, heads, rows, PAGE] int16
+    codes: tuple[T | None, ...] = (None, None)  # for each side, [pages, *page_shape] int16
     means: tuple[T | None, ...] = (None, None)  # [pages, heads, padded] bf16
 
     def with_parts(self, change: Callable[[list[T]], Sequence[U]], segment: Segment[U], pages: int) -> "Run[U]":
@@ -135,7 +139,8 @@ def mapped(histories: Sequence[History[T]], change: Callable[[list[T]], Sequence
         return Frame(*(once(part, lambda part=part: change([part])[0]) for part in old))  # type: ignore[misc]
 
     def run(old: Run[T]) -> Run[U]:
-        segment = once(old.segment, lambda: Segment(tuple(map(frame, old.segment.frames)), old.segment.is_blank))
+        own = old.segment
+        segment = once(own, lambda: Segment(tuple(map(frame, own.frames)), own.is_blank, own.page_rows))
         return once(old, lambda: old.with_parts(change, segment, old.pages))
 
     return [History(tuple(map(run, history.runs)), history.first, history.end) for history in histories]

@@ -29,6 +29,7 @@ class Packer(Batch):
     def __init__(self, jobs: Sequence[Job], seen: Observation | None) -> None:
         super().__init__(jobs)
         self.layer, self.length = jobs[0].layer, jobs[0].length  # what the layers agree in is read from the first
+        self.prompt_tokens = seen.tokens if seen else 0
         self.seen = seen if seen and seen.queries is not None else None
         self.start, self.end = jobs[0].row.history.end, schedule.packing_end(self.layer.settings.recipe, self.length)
         self.encoding = Encoding(jobs, self.tails)
@@ -45,19 +46,22 @@ class Packer(Batch):
         return queries.joined(queries.logged(log, before, missing), own) if missing > 0 and before else own
 
     def survey(self) -> Tensor:
-        """[jobs, waiting + 1] on the device: the marks, then whether the basis misfits."""
+        """[jobs, waiting + 2] on the device: the marks, whether a basis misfits, and whether queries are scarce."""
         tails, whole = self.tails, pages_for(self.start) * PAGE
         waiting = (tails.recent(side, self.start, self.length) for side in (KEYS, VALUES))
         marks = visibility.settled(tails.marks(self.start, self.length), waiting)
-        misfits, segments = marks.new_zeros(len(marks)), [job.row.history.segment for job in self.jobs]
-        layouts = [layout for job in self.jobs if (layout := job.layer.geometry.sides[KEYS].layout)]
-        if layouts and layouts[0].method.is_adaptive and segments[0] and whole < self.end:
-            keys = Sample(
-                tails.recent(KEYS, whole, self.end), marks[:, whole - self.start : self.end - self.start] == SEEN
-            )
-            basis, encoder = self.encoding.encoder(KEYS, layouts[0], [*filter(None, segments)])
-            misfits = refitting.misfits(layouts, basis, encoder, keys, self._queries(_PROMPT_QUERIES, spread=True))
-        return torch.cat([marks, misfits[:, None]], 1)
+        (misfits, are_scarce), segments = marks.new_zeros(2, len(marks)), [job.row.history.segment for job in self.jobs]
+        sides = (KEYS, VALUES) if self.layer.geometry.is_allotted else (KEYS,) if self.layer.is_adaptive else ()
+        for side in sides if segments[0] and whole < self.end else ():
+            layouts = [layout for job in self.jobs if (layout := job.layer.geometry.sides[side].layout)]
+            is_seen = marks[:, whole - self.start : self.end - self.start] == SEEN
+            tokens = Sample(tails.recent(side, whole, self.end), is_seen)
+            sample = self._queries(_PROMPT_QUERIES, spread=True) if side == KEYS else None
+            fitted = self.encoding.encoder(side, layouts[0], [*filter(None, segments)])
+            misfits |= refitting.misfits(layouts, *fitted, tokens, sample)
+            if sample:
+                are_scarce |= refitting.are_scarce(sample)
+        return torch.cat([marks, misfits[:, None], are_scarce[:, None]], 1)
 
     def _situation(self, job: Job, findings: np.ndarray) -> Situation:
         history, settings = job.row.history, job.layer.settings
@@ -66,12 +70,13 @@ class Packer(Batch):
             start=self.start,
             end=self.end,
             oldest=settings.needed_from(job.length),
-            marks=findings[:-1],
+            marks=findings[:-2],
             has_basis=bool(history.segment),
             stretches=len(history.stretches),
             pages=history.pages,
             is_adaptive=job.layer.is_adaptive,
-            misfits=bool(findings[-1]),
+            misfits=bool(findings[-2]),
+            lacks_queries=bool(findings[-1]),
             pins_sinks=bool(settings.recipe.pinned),
         )
 
@@ -84,7 +89,7 @@ class Packer(Batch):
         flags = np.array([(plan.is_real, plan.is_sink, plan.is_typical) for plan in plans])
         is_real, is_sink, is_typical = torch.from_numpy(flags).to(self.layer.device, non_blocking=True).unbind(1)
 
-        runs = self.encoding.runs([*self._pieces(plans, blanks, is_typical)], is_typical)
+        runs = self.encoding.runs([*self._pieces(plans, blanks, is_real, is_typical)], is_typical)
         histories = (self._history(*each) for each in zip(self.jobs, plans, runs, strict=True))
         rows = [
             job.row._replace(history=new, tally=plan.tally)
@@ -99,20 +104,25 @@ class Packer(Batch):
             new.parts.scores.copy_(pins.scores)
 
         old, capacity = self.tails.shape, self.layer.settings.recipe.window + PAGE
-        capacities = tuple(capacity if form.packs else x for form, x in zip(old.forms, old.capacities, strict=True))
         log_size = max(self.layer.log_size(plan.tally, capacity) for plan in plans)
+        if self.prompt_tokens >= schedule.LONG_PROMPT and not self.layer.fixed:
+            # No step may follow, and a further prompt brings its own queries.
+            capacity = min(capacity, self.length - self.end + schedule.slack(0, is_fixed=False))
+            log_size = min(log_size, schedule.PIN_QUERIES)
+        capacities = tuple(capacity if form.packs else x for form, x in zip(old.forms, old.capacities, strict=True))
         starts = tuple(self.end if form.packs else x for form, x in zip(old.forms, self.tails.starts, strict=True))
         shape = old._replace(capacities=capacities, pins=pins.positions.shape[2], log_size=log_size)
         self.rewrite(shape, starts, pin, rows)
 
-    def _pieces(self, plans: list[Plan], blanks: list[dict[range, Segment[Block]]], typical: Tensor) -> Iterator[Piece]:
+    def _pieces(self, plans: list[Plan], blanks: list[dict[range, Segment[Block]]], *flags: Tensor) -> Iterator[Piece]:
         """The plans' pieces, each with its segment, which is fitted here if it is new."""
         sample = self._queries(_PROMPT_QUERIES, spread=True) if any(plan.refits for plan in plans) else None
         for index, (job, plan) in enumerate(zip(self.jobs, plans, strict=True)):
-            history = job.row.history
-            segment = (
-                fitting.fitted_segment(job, self.tails, index, typical, sample) if plan.refits else history.segment
-            )
+            history, own = job.row.history, slice(index, index + 1)
+            segment = history.segment
+            if plan.refits:
+                (is_real, is_typical), shown = (x[own] for x in flags), sample and Sample(*(x[own] for x in sample))
+                segment = fitting.Fitting(job, self.tails.row(index), is_real, is_typical, shown).segment(self.seen)
             for kind, pages in plan.pieces:
                 if kind == Kind.UNFINISHED:
                     yield Piece(index, pages, history.runs[-1].segment, history.runs[-1])

@@ -101,9 +101,13 @@ class Block:
         return self.slab.words.data_ptr() + self.start * ROW_BYTES
 
     @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
     def tensor(self) -> Tensor:
         start = self.start * PAGE
-        words = self.slab.words[start : start + math.prod(self.shape) * self.dtype.itemsize // 2]
+        words = self.slab.words[start : start + self.nbytes // 2]
         words = words if self.dtype == torch.int16 else words.view(self.dtype)
         return words if len(self.shape) == 1 else words.view(self.shape)
 

@@ -1,14 +1,16 @@
 """A preallocated layer: bounds on its table and its memory, so that a launch is the same at every step."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from turboquant_hf.format.bases import plain_basis
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES, pages_for
 from turboquant_hf.kernels.backend import Backend, backend_for
 from turboquant_hf.kernels.tables import PAGE_WORDS, ROW_WORDS, SPLIT_WORDS, Extent, Geometry, Tables
-from turboquant_hf.policy import pinning, refitting, schedule
+from turboquant_hf.policy import allotting, pinning, refitting, schedule
 from turboquant_hf.recipe import Recipe
 from turboquant_hf.storage.pool import PagePool, Reserve, rows_for
 from turboquant_hf.storage.rows import Row, memory_of, table_of
@@ -23,6 +25,7 @@ class Sizes(NamedTuple):
     geometry: Geometry
     forms: tuple[Form, ...]
     recipe: Recipe
+    extra_key_bits: int
     max_length: int
     rows: int
 
@@ -41,13 +44,18 @@ class Sizes(NamedTuple):
         held = min(self.max_length, self.geometry.sliding_window + PAGE)
         pages = -(-max(held - self.recipe.window - PAGE + 1, 0) // PAGE)
         page = segment = 0
-        for heads, _, _, layout in self.geometry.sides:
-            if layout:
-                means = rows_for((heads, layout.padded), torch.bfloat16)
-                basis = rows_for((heads, layout.columns + 2, layout.padded), torch.bfloat16) + 1
-                has_basis = layout.method.is_adaptive or not backend.FOLLOWS_ADDRESSES
-                page += heads * layout.rows + means * layout.method.is_adaptive
-                segment += means + basis * has_basis
+        for side, (heads, _, _, layout) in enumerate(self.geometry.sides):
+            if not layout:
+                continue
+            means = rows_for((heads, layout.padded), torch.bfloat16)
+            page += heads * layout.rows + means * layout.method.is_adaptive
+            segment += means
+            if layout.method.is_allotted:
+                bits = self.recipe.mean_bits + self.extra_key_bits * (side == KEYS)
+                page += math.ceil((bits + allotting.REACH * (not backend.FOLLOWS_ADDRESSES)) * heads * len(layout.bits))
+            if layout.method.is_allotted or layout.method.is_adaptive or not backend.FOLLOWS_ADDRESSES:
+                basis = plain_basis(layout, self.geometry.seed, torch.device("cpu"))
+                segment += sum(rows_for((heads, *part.shape[1:]), part.dtype) for part in basis)
         if not backend.FOLLOWS_ADDRESSES:
             tail = rows_for(*self._largest_tail().spec)
             return self.rows * (2 * pages * page + most_stretches(pages + 1) * segment + 4 * tail)

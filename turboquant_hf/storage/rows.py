@@ -63,8 +63,8 @@ def _frames(segment: Segment[Block], geometry: Geometry, device: torch.device) -
         if layout:
             frame, basis = frames[side], segment.frames[side].basis
             frame["basis"] = basis.address if basis else plain_basis(layout, geometry.seed, device).matrix.data_ptr()
-            frame["basis_stride"] = 2 * layout.columns * layout.padded if basis and basis.shape[0] > 1 else 0
-            frame["codes_stride"] = 0 if segment.is_blank else 2 * layout.rows * PAGE
+            frame["basis_stride"] = basis.nbytes // basis.shape[0] if basis and basis.shape[0] > 1 else 0
+            frame["codes_stride"] = 0 if segment.is_blank or layout.method.is_allotted else 2 * layout.rows * PAGE
     return frames
 
 

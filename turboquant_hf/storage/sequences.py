@@ -166,7 +166,7 @@ class Sequences:
 
     def log_size(self, tally: Tally, capacity: int) -> int:
         settings = self.settings
-        if not self.geometry.layouts or (settings.is_blind and not settings.has_queries):
+        if not self.geometry.layouts or settings.extra_key_bits:
             return 0
         return schedule.log_size(settings.recipe, self.is_adaptive, tally.real + capacity, tally.until_fit - capacity)
 
@@ -300,7 +300,8 @@ class Sequences:
         """Fixed tables for so many rows, and a reserve in `pool`, if the layer has a `max_length`."""
         if not self.settings.max_length or not rows:
             return None
-        sizes = reserving.Sizes(self.geometry, self.forms, self.settings.recipe, self.settings.max_length, rows)
+        recipe, extra_bits = self.settings.recipe, self.settings.extra_key_bits
+        sizes = reserving.Sizes(self.geometry, self.forms, recipe, extra_bits, self.settings.max_length, rows)
         return sizes.allocate(pool, self.settings.reserves)
 
     def adopt_fixed(self, fixed: Tables | None) -> None:

@@ -1,11 +1,12 @@
 """What a layer is told and has learnt, apart from its tokens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from turboquant_hf.kernels.tables import ENDLESS, Geometry, Side
 from turboquant_hf.policy import schedule
+from turboquant_hf.policy.allotting import Account
 from turboquant_hf.recipe import Recipe
 
 
@@ -20,14 +21,18 @@ class Settings:
     has_queries: bool = False  # it has shown some
     oldest: int = 0  # what is stored before this position is no token, but filler
     horizon: int | None = None  # a crop may go back to this length, however far the sliding window has moved on
+    account: Account = field(default_factory=Account)
 
     def geometry(self, forms: Sequence[Sequence[Any]]) -> Geometry:
         """For keys and values of these heads, widths and dtypes, if they were to begin packing now."""
         heads, widths, dtypes, *_ = zip(*forms, strict=True)
-        is_blind = self.is_blind and not self.has_queries
-        layouts = schedule.layouts(self.recipe, heads, widths, self.sliding_window, self.is_latent, is_blind)
+        layouts = schedule.layouts(self.recipe, heads, widths, self.sliding_window, self.is_latent, self.extra_key_bits)
         sides = [Side(*each) for each in zip(heads, widths, dtypes, layouts, strict=True)]
         return Geometry.of(sides, self.sliding_window, self.recipe.seed)
+
+    @property
+    def extra_key_bits(self) -> int:
+        return schedule.BLIND_KEY_BITS if self.is_blind and not self.has_queries else 0
 
     def visible_from(self, length: int) -> int:
         """The first position that the token after `length` others may see."""

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from turboquant_hf.format.notes import LOG_SPACING
 from turboquant_hf.policy import schedule
-from turboquant_hf.policy.queries import Observation, latest_ordinals
+from turboquant_hf.policy.queries import Observation
 from turboquant_hf.storage.batches import Batch, Job, batches
 from turboquant_hf.storage.packer import pack
 from turboquant_hf.storage.pool import bookkeeping
@@ -74,14 +73,9 @@ def _mark(layer: Sequences, seen: Observation) -> None:
 
 def _log(layer: Sequences, seen: Observation) -> None:
     """What kernels do for a step."""
-    first, most = layer.length - seen.tokens, max(row.tail.shape.log_size for row in layer.rows)
-    latest = latest_ordinals(layer.length, most)
-    if seen.queries is None or (start := max(latest.start, -(-first // LOG_SPACING))) >= latest.stop:
+    if seen.queries is None:
         return
-    ordinals = torch.arange(start, latest.stop, device=layer.device)
-    tokens = ordinals * LOG_SPACING - first
-    vectors = (seen.queries[:, :, ordinals % seen.queries.shape[2], tokens].float() * seen.scale).bfloat16()
-    vectors = vectors.where(seen.is_real()[:, None, tokens, None], 0)
+    ordinals, vectors = seen.logged(layer.length, max(row.tail.shape.log_size for row in layer.rows))
     for row, own in zip(layer.rows, vectors.split(1), strict=True):
         if size := row.tail.shape.log_size:
             row.tail.parts.log.index_copy_(2, ordinals[-size:] % size, own[:, :, -size:])

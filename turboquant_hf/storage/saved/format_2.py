@@ -1,13 +1,17 @@
 """Format version 2: segments and runs of pages, each stored once, and rows that list theirs."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
+import numpy as np
 import torch
 from pydantic import Field, StrictBool
 from torch import Tensor
 
+from turboquant_hf.format import allotted
+from turboquant_hf.format.allotted import BITS, Record
 from turboquant_hf.format.bases import plain_basis
-from turboquant_hf.format.layout import PAGE, pages_for
+from turboquant_hf.format.codebooks import MAX_BITS
+from turboquant_hf.format.layout import KEYS, PAGE, VALUES, Layout, pages_for
 from turboquant_hf.kernels.tables import Geometry, Side
 from turboquant_hf.policy.planning import Tally
 from turboquant_hf.storage.contents import Contents
@@ -20,6 +24,7 @@ from turboquant_hf.storage.settings import Settings
 from turboquant_hf.storage.tails import Parts
 
 Positive = Annotated[Size, Field(gt=0)]
+Widths = list[list[Annotated[Size, Field(le=MAX_BITS)]]]
 
 
 class SavedSide(Entry):
@@ -31,6 +36,7 @@ class SavedSide(Entry):
 
 class SavedSegment(Entry):
     is_blank: StrictBool
+    widths: tuple[Widths, Widths] | None = None  # for each side and head, where they are allotted
 
 
 class SavedRun(Entry):
@@ -58,6 +64,26 @@ class AttentionLayer(header.AttentionLayer):
     rows: list[SavedRow] = Field(default_factory=list)
 
 
+def _frame_parts(
+    segment: Segment[Tensor], side: int, layout: Layout, seed: int, device: torch.device
+) -> dict[str, Any]:
+    frame = segment.frames[side]
+    if frame.basis is None:
+        return (frame if segment.is_blank else Frame(frame.mean, *plain_basis(layout, seed, device)))._asdict()
+    if not layout.method.is_allotted:
+        return frame._asdict()
+    entries, coordinates, channels, _ = Record.of(frame.basis, layout.padded)
+    return frame._asdict() | {"basis": entries, "coordinates": coordinates, "channels": channels}
+
+
+def _saved_segment(segment: Segment[Tensor], geometry: Geometry) -> SavedSegment:
+    if segment.is_blank or not geometry.is_allotted:
+        return SavedSegment(is_blank=segment.is_blank)
+    pairs = zip(segment.frames, geometry.layouts, strict=True)
+    plans = [Record.of(frame.basis, layout.padded).plan for frame, layout in pairs if frame.basis is not None]
+    return SavedSegment(is_blank=False, widths=(plans[KEYS][..., BITS].tolist(), plans[VALUES][..., BITS].tolist()))
+
+
 def write_layer(layer: Sequences | None, tensors: dict[str, Tensor]) -> AttentionLayer:
     """Of a lockstep layer. Its tensors are added to those given."""
     if not layer or not layer.length:
@@ -69,13 +95,12 @@ def write_layer(layer: Sequences | None, tensors: dict[str, Tensor]) -> Attentio
     for side, name in enumerate(SIDES):
         for part in ("codes", "means"):
             if held := [pages for run in runs if (pages := getattr(run, part)[side]) is not None]:
-                tensors[f"{name}.{part}"] = torch.cat(held)
+                is_ragged = geometry.is_allotted and part == "codes"
+                tensors[f"{name}.{part}"] = torch.cat([pages.flatten(0, 2) for pages in held] if is_ragged else held)
         for segment, number in segments.items() if (layout := geometry.sides[side].layout) else ():
             assert layout
-            frame = segment.frames[side]
-            if frame.basis is None and not segment.is_blank:
-                frame = Frame(frame.mean, *plain_basis(layout, geometry.seed, layer.device))
-            tensors |= {f"segments.{number}.{name}.{part}": x for part, x in frame._asdict().items() if x is not None}
+            parts = _frame_parts(segment, side, layout, geometry.seed, layer.device)
+            tensors |= {f"segments.{number}.{name}.{part}": x for part, x in parts.items() if x is not None}
     for index, row in enumerate(contents):
         tensors |= {f"rows.{index}.{name}": part for name, part in row.parts._asdict().items()}
 
@@ -94,46 +119,72 @@ def write_layer(layer: Sequences | None, tensors: dict[str, Tensor]) -> Attentio
         has_queries=settings.has_queries,
         oldest=settings.oldest,
         sides=tuple(map(saved_side, geometry.sides)),  # type: ignore[arg-type]
-        segments=[SavedSegment(is_blank=segment.is_blank) for segment in segments],
+        segments=[_saved_segment(segment, geometry) for segment in segments],
         runs=[SavedRun(segment=segments[run.segment], pages=run.pages) for run in runs],
         rows=[saved_row(row) for row in contents],
     )
 
 
-def _frame(read: Reader, prefix: str, side: Side, seed: int, is_blank: bool) -> Frame[Tensor]:
+def _widths(prefix: str, side: Side, listed: Widths) -> np.ndarray:
+    assert side.layout
+    chunks = len(side.layout.bits)
+    is_possible = all(len(head) == chunks and head[0] and head == sorted(head, reverse=True) for head in listed)
+    require(len(listed) == side.heads and is_possible, f"{prefix} has impossible widths")
+    return np.array(listed)
+
+
+def _frame(
+    read: Reader, prefix: str, side: Side, seed: int, is_blank: bool, widths: np.ndarray | None
+) -> Frame[Tensor]:
     if not (layout := side.layout):
         return Frame()
     has_mean = is_blank or not layout.method.is_adaptive
     mean = read(f"{prefix}.mean", "bfloat16", side.heads, layout.padded) if has_mean else None
     if is_blank:
         return Frame(mean)
-    owners = side.heads if layout.method.is_adaptive else (1, side.heads)
-    basis = read(f"{prefix}.basis", "bfloat16", owners, layout.columns, layout.padded)
+    owners = side.heads if layout.method.is_adaptive or widths is not None else (1, side.heads)
+    basis = read(f"{prefix}.basis", "bfloat16" if widths is None else "int8", owners, layout.columns, layout.padded)
     importance = read(f"{prefix}.importance", "float32", len(basis), layout.padded)
-    return frame_of(layout, seed, basis, importance)._replace(mean=mean)
+    if widths is None:
+        return frame_of(layout, seed, basis, importance)._replace(mean=mean)
+    coordinates, channels = (read(f"{prefix}.{x}", "bfloat16", *importance.shape) for x in ("coordinates", "channels"))
+    return Frame(mean, Record(basis, coordinates, channels, allotted.plan_for(widths)).stored, importance)
+
+
+def _segment(read: Reader, prefix: str, saved: SavedSegment, geometry: Geometry) -> Segment[Tensor]:
+    is_allotted = geometry.is_allotted and not saved.is_blank
+    require(bool(saved.widths) == is_allotted, f"{prefix} has impossible widths")
+    frames, page_rows = [], []
+    for index, (name, side) in enumerate(zip(SIDES, geometry.sides, strict=True)):
+        widths = _widths(prefix, side, saved.widths[index]) if saved.widths else None
+        frames.append(_frame(read, f"{prefix}.{name}", side, geometry.seed, saved.is_blank, widths))
+        page_rows.append(0 if widths is None else allotted.page_rows(widths))
+    return Segment(tuple(frames), saved.is_blank, tuple(page_rows))
 
 
 def _runs(read: Reader, prefix: str, entry: AttentionLayer, geometry: Geometry) -> list[Run[Tensor]]:
-    def segment(number: int, is_blank: bool) -> Segment[Tensor]:
-        sides = zip(SIDES, geometry.sides, strict=True)
-        frames = (_frame(read, f"{prefix}.segments.{number}.{x}", side, geometry.seed, is_blank) for x, side in sides)
-        return Segment(tuple(frames), is_blank)
-
-    segments = [segment(number, saved.is_blank) for number, saved in enumerate(entry.segments)]
+    segments = [_segment(read, f"{prefix}.segments.{i}", saved, geometry) for i, saved in enumerate(entry.segments)]
     require(all(run.segment < len(segments) for run in entry.runs), f"{prefix} has a run in a segment that it lacks")
-    sizes = [run.pages * (not segments[run.segment].is_blank) for run in entry.runs]
+    owners = [segments[run.segment] for run in entry.runs]
+    counts = [run.pages * (not owner.is_blank) for run, owner in zip(entry.runs, owners, strict=True)]
 
-    def pages(name: str, dtype: str, *shape: int) -> list[Tensor | None]:
-        parts = read(f"{prefix}.{name}", dtype, sum(sizes), *shape).split(sizes) if any(sizes) and shape else ()
-        return [parts[i] if size and parts else None for i, size in enumerate(sizes)]
+    def parts(name: str, dtype: str, sizes: list[int], *shape: int) -> list[Tensor | None]:
+        found = read(f"{prefix}.{name}", dtype, sum(sizes), *shape).split(sizes) if any(sizes) and shape else ()
+        return [found[i] if size and found else None for i, size in enumerate(sizes)]
 
     codes, means = [], []
-    for name, (heads, _, _, layout) in zip(SIDES, geometry.sides, strict=True):
-        codes.append(pages(f"{name}.codes", "int16", *((heads, layout.rows, PAGE) if layout else ())))
+    for side, (name, (heads, _, _, layout)) in enumerate(zip(SIDES, geometry.sides, strict=True)):
+        if geometry.is_allotted:
+            sizes = [count * owner.page_rows[side] for count, owner in zip(counts, owners, strict=True)]
+            rows = zip(parts(f"{name}.codes", "int16", sizes, PAGE), counts, strict=True)
+            codes.append([None if own is None else own.view(count, 1, -1, PAGE) for own, count in rows])
+        else:
+            codes.append(parts(f"{name}.codes", "int16", counts, *((heads, layout.rows, PAGE) if layout else ())))
         has_means = layout and layout.method.is_adaptive
-        means.append(pages(f"{name}.means", "bfloat16", *((heads, layout.padded) if layout and has_means else ())))
-    parts = zip(entry.runs, zip(*codes, strict=True), zip(*means, strict=True), strict=True)
-    return [Run(segments[run.segment], run.pages, *own) for run, *own in parts]
+        shape = (heads, layout.padded) if layout and has_means else ()
+        means.append(parts(f"{name}.means", "bfloat16", counts, *shape))
+    each = zip(owners, entry.runs, zip(*codes, strict=True), zip(*means, strict=True), strict=True)
+    return [Run(owner, run.pages, *own) for owner, run, *own in each]
 
 
 def _row(

@@ -1,0 +1,3 @@
+# 8x smaller than bf16.
+extends: compact
+bits: 1.59

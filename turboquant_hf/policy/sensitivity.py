@@ -1,0 +1,51 @@
+"""How much each head feels the rounding of its keys and of its values, judged by the latest queries."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from turboquant_hf.format.layout import PAGE
+from turboquant_hf.policy.pinning import MOST_LOGITS
+
+# Query vectors a head that it is judged by.
+QUERIES = 128
+
+
+class Tokens(NamedTuple):
+    keys: Tensor  # [heads, n, width]
+    values: Tensor
+    positions: Tensor  # [heads, n], or -1
+
+
+def _exposure(tokens: Tokens, queries: Tensor, ages: Tensor, spreads: Tensor, window: int, pins: int) -> Tensor:
+    """[heads, 3]: the squared attention on packed tokens, times logits' variance and alone; the outputs' variance."""
+    logits = (queries @ tokens.keys.float().mT).masked_fill_(ages < 0, -1e30)
+    weights = logits.softmax(2)
+    is_real = queries.any(2, keepdim=True) & (ages >= 0).any(2, keepdim=True)
+    shares = is_real / is_real.sum(1, keepdim=True).clamp_min(1)
+    outputs = weights @ tokens.values.float()
+    variance = (shares * (outputs - shares.mT @ outputs).square()).sum((1, 2))
+    squares = weights.masked_fill_(ages < window + PAGE // 4, 0).square_()
+    by_token = torch.cat([shares * spreads[..., None], shares], 2).mT @ squares
+    pinned = by_token[:, 1:].topk(min(pins, by_token.shape[2])).indices.expand(-1, 2, -1)
+    return torch.cat([by_token.scatter_(2, pinned, 0).sum(2), variance[:, None]], 1)
+
+
+def weights(
+    tokens: Tokens, queries: Tensor, positions: Tensor, moments: list[Tensor], reach: int, window: int, pins: int
+) -> Tensor:
+    """[2, heads]: the variance that noise as large as the keys, or the values, would add to a head's output.
+
+    It is taken over the variance of the layer's outputs, so that layers can be compared. `queries` are scaled, and
+    zero where there is none. `moments` are the sides' covariances, and `reach` is the sliding window.
+    """
+    spreads, parts = (queries @ moments[0] * queries).sum(2), []
+    step = max(MOST_LOGITS // (queries.shape[1] * tokens.keys.shape[1]), 1)
+    for heads in (slice(first, first + step) for first in range(0, len(queries), step)):
+        own = Tokens(*(x[heads] for x in tokens))
+        ages = positions[:, None] - own.positions.masked_fill(own.positions < 0, 2**30)[:, None]
+        parts.append(_exposure(own, queries[heads], ages.masked_fill_(ages >= reach, -1), spreads[heads], window, pins))
+    exposure = torch.cat(parts)
+    relative = moments[1].diagonal(dim1=1, dim2=2).sum(1) / exposure[:, 2].mean()
+    return (exposure[:, :2].T * relative).nan_to_num(0, 0, 0).clamp_min(0)
