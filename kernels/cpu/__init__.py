@@ -36,6 +36,8 @@ _MOST_QUERIES = 4  # 16 accumulators, which is half the registers
 _MOST_PAGES = 32  # a split's scores stay in L2
 # Enough pages for efficient matrix products, few enough that the float32 copy stays in cache.
 _DEQUANTIZED_PAGES = 16
+# Float32 copies of this size stay in cache too, and leave only small holes in the heap.
+_ENCODED_ELEMENTS = 2**18
 
 
 def serves(side: Side) -> bool:
@@ -205,7 +207,9 @@ def quantize(layout: Layout, z: Tensor, encoder: Encoder) -> Tensor:
 
 
 def encode(layout: Layout, vectors: Tensor, means: Tensor, encoder: Encoder) -> Tensor:
-    return quantize(layout, reference.transform(vectors, means, encoder), encoder)
+    step = max(_ENCODED_ELEMENTS // vectors[:, :, :PAGE].numel(), 1)
+    parts = zip(vectors.split(step * PAGE, 2), means.split(step, 2), strict=True)
+    return torch.cat([quantize(layout, reference.transform(*part, encoder), encoder) for part in parts])
 
 
 def unpack(layout: Layout, slab: Tensor) -> Tensor:

@@ -1,13 +1,10 @@
 """When a row's basis is renewed: once the row has outgrown it, or on evidence that it no longer fits."""
 
-from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from turboquant_hf.format.allotted import BITS
 from turboquant_hf.format.bases import Basis, Encoder
-from turboquant_hf.format.layout import CHUNK, PAGE, Layout
+from turboquant_hf.format.layout import PAGE, Layout
 from turboquant_hf.format.moments import SHRINKAGE, Moment, Sample, page_covariance, toward_diagonal
 
 # RoPE turns keys with position, so a fit is renewed each time a row has grown this much.
@@ -19,14 +16,14 @@ _FEWEST_QUERIES = 128
 # A basis is renewed when its misfit is so many times what its fit foresaw. Ordinary text hardly ever gets there.
 _WORSENING = 1.75
 # Tokens that a basis is judged by.
-_MOST_TOKENS = 512
+_MOST_TOKENS = 256
 # What growth alone can add to `most_stretches`, in a row of any length.
 GROWTH_STRETCHES = 16
 
 
 def most_stretches(pages: int) -> int:
     """A row that holds so many opens no further segment, unless it has outgrown its basis."""
-    return 6 + pages * PAGE // 2048
+    return 6 + pages * PAGE // 8192
 
 
 def are_scarce(queries: Sample) -> Tensor:
@@ -35,34 +32,24 @@ def are_scarce(queries: Sample) -> Tensor:
     return (count > 0) & (count < _FEWEST_QUERIES)
 
 
-def _misfit(
-    layout: Layout, basis: Basis, encoder: Encoder, shares: Tensor, tokens: Tensor, queries: Tensor | None
-) -> Tensor:
-    """[batch, heads]: the variance that a basis would add to logits, over the variance that they have.
+def _misfit(layout: Layout, basis: Basis, encoder: Encoder, tokens: Tensor, queries: Tensor | None) -> Tensor:
+    """[batch, heads]: the variance that rounding in a basis would add to logits, over the variance that they have.
 
-    The unit is the codes' relative squared error, of which each chunk has its `shares`. `tokens` is a covariance,
-    and `queries` the second moment of scaled queries. Without it, every direction matters alike.
+    Every coordinate is taken at one width, and the unit is the codes' relative squared error, so bits do not enter.
+    `tokens` is a covariance, and `queries` the second moment of scaled queries. Without it, directions matter alike.
     """
     into, back = encoder.matrix[..., : layout.width, :], layout.method.unit_basis(layout, basis)[..., : layout.width]
-    size = (tokens @ into * into).mean(3).sum(2)  # of a coded coordinate, which sets the error of them all
-    reach = ((back if queries is None else back @ queries) * back).sum(3).unflatten(2, (-1, CHUNK)).sum(3)
-    noise = size * (reach * shares).sum(2)
+    variances = basis.importance.sqrt()  # which the basis has taken out of each group
+    size = ((tokens @ into * into).sum(2) * variances).mean(2)
+    noise = size * (((back if queries is None else back @ queries) * back).sum(3) / variances).sum(2)
     if queries is None:
         return noise / tokens.diagonal(dim1=2, dim2=3).sum(2)
     # No fit trusts moments further than this. And noise well under one nat is harmless, however flat the logits.
     return noise / (1 + (toward_diagonal(tokens, SHRINKAGE) * toward_diagonal(queries, SHRINKAGE)).sum((2, 3)))
 
 
-def misfits(
-    layouts: Sequence[Layout], basis: Basis, encoder: Encoder, tokens: Sample, queries: Sample | None
-) -> Tensor:
-    """[batch]: the rows whose bases do not suit their next pages. Layouts may differ in their bits."""
-    if encoder.plan is None:
-        bits = torch.tensor([[x.bits] for x in layouts], device="cpu").to(encoder.matrix.device, non_blocking=True)
-    else:
-        bits = encoder.plan[..., BITS]
-    errors = 4.0 ** -bits.float()
-    shares = errors / errors.mean(2, keepdim=True)
+def misfits(layout: Layout, basis: Basis, encoder: Encoder, tokens: Sample, queries: Sample | None) -> Tensor:
+    """[batch]: the rows whose bases do not suit their next pages."""
     moments = page_covariance(tokens, _MOST_TOKENS).matrix, Moment.of(queries).matrix if queries else None
-    fresh = (basis.importance[..., ::CHUNK] * shares).mean((1, 2))
-    return _misfit(layouts[0], basis, encoder, shares, *moments).mean(1) > _WORSENING * fresh
+    fresh = basis.importance.sqrt().mean(2).square().mean(1)
+    return _misfit(layout, basis, encoder, *moments).mean(1) > _WORSENING * fresh

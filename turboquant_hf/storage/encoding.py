@@ -79,7 +79,10 @@ class Encoding:
             return shared[:, :, None].expand(-1, -1, len(pieces[0].pages), -1)
         if pieces[0].unfinished:
             return _stacked([piece.unfinished.means[side] for piece in pieces if piece.unfinished]).transpose(1, 2)
-        return mean(vectors.unflatten(2, (-1, PAGE)), or_all(self._of_jobs(typical, pieces).unflatten(1, (-1, PAGE))))
+        pages, valid = vectors.unflatten(2, (-1, PAGE)), or_all(self._of_jobs(typical, pieces).unflatten(1, (-1, PAGE)))
+        if self.layer.backend.IS_ASYNCHRONOUS:
+            return mean(pages, valid)
+        return torch.cat([mean(*pair) for pair in zip(pages.split(2, 2), valid.split(2, 1), strict=True)], 2)
 
     def _encode(
         self, side: int, layout: Layout, pieces: Sequence[Piece], runs: list[Run[Block]], is_typical: Tensor

@@ -53,12 +53,12 @@ class Packer(Batch):
         (misfits, are_scarce), segments = marks.new_zeros(2, len(marks)), [job.row.history.segment for job in self.jobs]
         sides = (KEYS, VALUES) if self.layer.geometry.is_allotted else (KEYS,) if self.layer.is_adaptive else ()
         for side in sides if segments[0] and whole < self.end else ():
-            layouts = [layout for job in self.jobs if (layout := job.layer.geometry.sides[side].layout)]
+            layout = self.layer.geometry.layouts[side]
             is_seen = marks[:, whole - self.start : self.end - self.start] == SEEN
             tokens = Sample(tails.recent(side, whole, self.end), is_seen)
             sample = self._queries(_PROMPT_QUERIES, spread=True) if side == KEYS else None
-            fitted = self.encoding.encoder(side, layouts[0], [*filter(None, segments)])
-            misfits |= refitting.misfits(layouts, *fitted, tokens, sample)
+            fitted = self.encoding.encoder(side, layout, [*filter(None, segments)])
+            misfits |= refitting.misfits(layout, *fitted, tokens, sample)
             if sample:
                 are_scarce |= refitting.are_scarce(sample)
         return torch.cat([marks, misfits[:, None], are_scarce[:, None]], 1)
