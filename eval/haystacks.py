@@ -12,6 +12,8 @@ _PEOPLE = ["baker", "sailor", "teacher", "farmer", "painter", "doctor", "tailor"
 _DOINGS = ["walked to", "cleaned", "talked about", "looked for", "painted", "returned to", "repaired", "visited"]
 _PLACES = ["market", "kitchen", "old mill", "school", "barn", "town hall", "station", "library"]
 _TIMES = ["in the morning", "after lunch", "before dark", "on Sunday", "in the rain", "last winter"]
+# Of a prompt: any cache may still hold these exact.
+_LATEST_TOKENS = 256
 
 
 class Puzzle(NamedTuple):
@@ -92,3 +94,29 @@ def make_sample(tokenizer: Any, task: str, tokens: int, depth: float, seed: str)
     if count < 0:
         raise ValueError(f"{tokens} tokens leave no room for the {task} task: choose a longer context")
     return Sample(*build(count), puzzle.answers)
+
+
+def with_questions(tokenizer: Any, window: list[int], prefill: int, seed: int) -> tuple[list[int], list[bool]]:
+    """A text with numbers hidden in its first `prefill` tokens, and asked for in the rest; and which tokens answer.
+
+    Each is asked for once, so that its only earlier copy is in the prompt, well before its end.
+    """
+    rng, room = random.Random(seed), len(window) - prefill
+    names = [f"{adjective} {thing}" for adjective in _ADJECTIVES for thing in _THINGS]
+    facts, questions, is_answer = list[list[int]](), list[int](), list[bool]()
+    for name in rng.sample(names, len(names)):
+        parts = (f"\nThe secret number of the {name} is", f" {rng.randrange(10**6, 10**7)}", ".\n")
+        lead, answer, end = tokenizer(list(parts), add_special_tokens=False).input_ids
+        facts.append(lead + answer + end)
+        questions += lead + answer + end[:1]
+        is_answer += [False] * len(lead) + [True] * len(answer) + [False]
+        if len(questions) >= room:
+            break
+    gap = (prefill - _LATEST_TOKENS - sum(map(len, facts))) // len(facts)
+    if gap < 1 or len(questions) < room or not any(is_answer[1:room]):
+        raise ValueError(f"{prefill} tokens of prompt and {room} after it do not suit --retrieval: try the defaults")
+    prompt = list[int]()
+    for index, fact in enumerate(rng.sample(facts, len(facts))):
+        prompt += window[index * gap : (index + 1) * gap] + fact
+    prompt = (prompt + window[len(facts) * gap :])[:prefill]
+    return prompt + questions[:room], [False] * prefill + is_answer[:room]

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from turboquant_hf.eval.inputs import BASELINES
 from turboquant_hf.eval.runs import Row
+from turboquant_hf.eval.sizes import LONG_CONTEXT
 
 _OURS, _PUBLISHED, _BASELINE = "#0b6fb8", "#8a5fb0", "#c4631a"
 
@@ -41,7 +42,7 @@ def _lossy(rows: list[Row]) -> list[Row]:
 def kl_against_bytes(figure: Figure, rows: list[Row]) -> None:
     axes = figure.subplots()
     for row in _lossy(rows):
-        name, point = row["cache"], (row["bytes"] / 2**20, row["kl_mean"])
+        name, point = row["cache"], (row[f"smaller_at_{LONG_CONTEXT}"], row["kl_mean"])
         style = (
             (_BASELINE, "s")
             if name in BASELINES
@@ -49,15 +50,12 @@ def kl_against_bytes(figure: Figure, rows: list[Row]) -> None:
             if name.startswith(("paper", "polar"))
             else (_OURS, "o")
         )
-        axes.scatter(*point, color=style[0], marker=style[1], zorder=3)
+        axes.errorbar(*point, row["kl_se"], color=style[0], marker=style[1], zorder=3)
         axes.annotate(Path(name).name, point, xytext=(6, -3), textcoords="offset points", color=style[0], fontsize=9)
     _log_axis(axes.yaxis)
     axes.margins(x=0.15)
     axes.grid(alpha=0.3)
-    axes.set(
-        xlabel=f"MiB held (the exact cache holds {rows[0]['bytes'] / 2**20:.1f})",
-        ylabel="mean KL from the exact cache, nats",
-    )
+    axes.set(xlabel=f"times smaller than bf16 at {LONG_CONTEXT:,} tokens", ylabel="mean KL from the exact cache, nats")
 
 
 @_saved

@@ -1,4 +1,4 @@
-"""`turboquant-hf tune`: spend a model's bits on the layers and sides whose rounding it feels most."""
+"""`turboquant-hf tune`: give each layer of a model its `bits`, by how much the model feels that layer's rounding."""
 
 import sys
 from argparse import Namespace
@@ -16,39 +16,25 @@ from ruamel.yaml import YAML, CommentedMap
 from torch import Tensor
 
 from turboquant_hf import Recipe, TurboQuantCache
-from turboquant_hf.checkpoints import commit_of
 from turboquant_hf.eval import inputs
 from turboquant_hf.eval.feeding import STEP, Prompt, divergence, score_window, stepped_logits
+from turboquant_hf.eval.sizes import LONG_CONTEXT, sizes
 from turboquant_hf.eval.texts import read_text
-from turboquant_hf.format.layout import PAGE
+from turboquant_hf.format.layout import CHUNK
 from turboquant_hf.hf.layer import PackedLayer
-from turboquant_hf.hf.report import storage_bytes
-from turboquant_hf.recipe import Bits
-from turboquant_hf.storage.settings import Settings
-from turboquant_hf.storage.upkeep import filled, take_prompt
+from turboquant_hf.recipe import LEAST_BITS, MOST_BITS
 
-# Ratios are against bf16 at this many tokens, with every byte counted.
-RATIO_TOKENS = 32768
 _SCORED = 256
-_LADDERS: dict[str, list[Bits]] = {
-    "key_bits": [[3, 2, 2, 1], [4, 2, 2, 2], [4, 3, 3, 2], [5, 3, 3, 3], 4, [5, 4], 5, 6, 7, 8],
-    "value_bits": [1, 2, 3, 4, 5, 6, 7, 8],
-}
+_PROBE_BITS = 2
 # Rounding error falls by about this factor with each bit.
 _PER_BIT = 3.6
-_PROBES: dict[str, Bits] = {"key_bits": [4, 3, 3, 2], "value_bits": 3}
-_EXACT = Recipe(key_bits="exact", value_bits="exact", key_signs="none")
-_MATCH = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size")
+_EXACT = Recipe(key_bits="exact", value_bits="exact")
 
-Part = tuple[int, str]  # a layer, and "key_bits" or "value_bits"
-Plan = dict[Part, int]  # a rung of its ladder for each
+Plan = dict[int, float]  # each layer's bits
 
 
 def _recipe(plan: Plan) -> Recipe:
-    layers: dict[int, dict[str, Any]] = {}
-    for (index, side), rung in plan.items():
-        layers.setdefault(index, {})[side] = _LADDERS[side][rung]
-    return Recipe(key_signs="none", layers=layers)
+    return Recipe(layers={index: {"bits": bits} for index, bits in plan.items()})
 
 
 class Probe:
@@ -71,99 +57,55 @@ class Probe:
 
 
 class Budget:
-    """What each rung costs at `RATIO_TOKENS`, found by filling one head of each kind of layer."""
+    """What a plan costs at `LONG_CONTEXT`, from a cache that was filled at `_PROBE_BITS`."""
 
     def __init__(self, cache: TurboQuantCache) -> None:
-        self.layers = {
-            i: layer.sequences
-            for i, layer in enumerate(cache.layers)
-            if isinstance(layer, PackedLayer) and layer.sequences and layer.sequences.is_packed
-        }
-        if not self.layers:
-            raise ValueError("no layer of this model is packed at this --context, so there is nothing to tune")
-        self.dense = self.overhead = 0
-        self.tokens: dict[int, int] = {}
-        sizes: dict[Any, tuple[int, int]] = {}
-        for index, layer in self.layers.items():
-            settings, (keys, values) = layer.settings, layer.forms
-            kind = (settings.sliding_window, settings.is_latent, keys.width, values.width)
-            sizes[kind] = sizes.get(kind) or self._fill(*kind)
-            self.tokens[index] = keys.heads * sizes[kind][0]
-            self.overhead += keys.heads * sizes[kind][1]
-            self.dense += 2 * min(settings.sliding_window, RATIO_TOKENS) * keys.heads * (keys.width + values.width)
+        self.per_bit: dict[int, float] = {}  # bytes, for each layer whose bits are allotted
+        self.rest, self.dense = sizes(cache, cache, LONG_CONTEXT)
+        for index, layer in enumerate(cache.layers):
+            own = layer.sequences if isinstance(layer, PackedLayer) else None
+            if own and own.geometry.is_allotted and (segment := own.rows[0].history.segment):
+                heads = own.forms[0].heads
+                row_bytes = min(own.settings.sliding_window, LONG_CONTEXT) * CHUNK / 8
+                self.per_bit[index] = row_bytes * heads * sum(len(layout.bits) for layout in own.geometry.layouts)
+                self.rest -= row_bytes * (sum(segment.page_rows) - 2 * heads)
+        if not self.per_bit:
+            raise ValueError("no layer of this model has bits allotted at this --context, so there is nothing to tune")
 
-    @staticmethod
-    def _fill(sliding_window: int, is_latent: bool, *widths: int) -> tuple[int, int]:
-        """A head's packed tokens, and the bytes that it holds besides their pages."""
-        generator = torch.Generator()
-        chunks = (
-            [torch.randn(1, 1, 1024, n, generator=generator).bfloat16() for n in widths]
-            for _ in range(RATIO_TOKENS // 1024)
-        )
-        layer = filled(Settings(Recipe(), sliding_window, is_latent=is_latent), *next(chunks))
-        for chunk in chunks:
-            take_prompt(layer, *chunk)
-        shared = {(x.device, x.data_ptr()) for x in layer.geometry.constants(layer.device)}
-        tokens = layer.rows[0].history.pages * PAGE
-        return tokens, storage_bytes(layer, shared) - sum(2 * layout.rows * tokens for layout in layer.geometry.layouts)
+    def ratio(self, plan: Plan) -> float:
+        return self.dense / (self.rest + sum(self.per_bit[index] * bits for index, bits in plan.items()))
 
-    def _page_bytes(self, index: int, recipe: Recipe) -> list[int]:
-        layer = self.layers[index]
-        layouts = replace(layer.settings, recipe=recipe).geometry(layer.forms).layouts
-        return [2 * layout.rows * self.tokens[index] for layout in layouts]
-
-    def cost(self, part: Part, bits: Bits) -> int:
-        return self._page_bytes(part[0], Recipe(bits, bits, "none"))[part[1] == "value_bits"]
-
-    def ratio(self, recipe: Recipe) -> float:
-        pages = sum(sum(self._page_bytes(index, recipe.for_layer(index))) for index in self.layers)
-        return self.dense / (self.overhead + pages)
+    def even(self, plan: Plan) -> float:
+        """The `bits` of an untuned recipe of the same size."""
+        return round(float(np.average(list(plan.values()), weights=[self.per_bit[index] for index in plan])), 2)
 
 
-def _error(part: Part, rung: int) -> float:
-    """Relative to the probe's."""
-    return float(_PER_BIT ** (np.mean(_PROBES[part[1]]) - np.mean(_LADDERS[part[1]][rung])))  # type: ignore[arg-type]
+def plans(sensitivity: dict[int, float], budget: Budget) -> list[Plan]:
+    """From the smallest to the largest. In each, a byte removes the same KL wherever it goes."""
+    leads = np.log([kl / budget.per_bit[index] for index, kl in sensitivity.items()]) / np.log(_PER_BIT)
+    levels = np.arange(LEAST_BITS - leads.max(), MOST_BITS - leads.min() + 0.02, 0.01)
+    bits = (levels[:, None] + leads).round(2).clip(LEAST_BITS, MOST_BITS)
+    return [dict(zip(sensitivity, row, strict=True)) for row in bits.tolist()]
 
 
-def plans(sensitivity: dict[Part, float], budget: Budget) -> list[Plan]:
-    """From the smallest plan to the largest. Each takes the step that removes the most KL for its bytes."""
-
-    def worth(part: Part) -> float:
-        ladder, rung = _LADDERS[part[1]], path[-1][part]
-        gain = sensitivity[part] * (_error(part, rung) - _error(part, rung + 1))
-        return gain / max(budget.cost(part, ladder[rung + 1]) - budget.cost(part, ladder[rung]), 1)
-
-    path = [dict.fromkeys(sensitivity, 0)]
-    while open_parts := [part for part, rung in path[-1].items() if rung + 1 < len(_LADDERS[part[1]])]:
-        best = max(open_parts, key=worth)
-        path.append(path[-1] | {best: path[-1][best] + 1})
-    return path
-
-
-def _measure(probe: Probe, budget: Budget) -> dict[Part, float]:
-    """The KL of packing each part alone."""
-    parts = [(index, side) for index in budget.layers for side in _LADDERS]
+def _measure(probe: Probe, budget: Budget) -> dict[int, float]:
+    """The KL of packing each layer alone."""
     measured = {
-        part: probe.kl(replace(_EXACT, layers={part[0]: {part[1]: _PROBES[part[1]]}}))
-        for part in track(parts, "layers", console=Console(stderr=True), auto_refresh=False)
+        index: probe.kl(replace(_EXACT, layers={index: {"bits": _PROBE_BITS}}))
+        for index in track(budget.per_bit, "layers", console=Console(stderr=True), auto_refresh=False)
     }
     # A short text misses what a quiet layer does on another, so none is taken to be nearly free.
-    floor = 0.2 * float(np.median(list(measured.values())))
-    return {part: kl + floor for part, kl in measured.items()}
+    floor = 0.2 * float(np.median(list(measured.values()))) + 1e-12
+    return {index: kl + floor for index, kl in measured.items()}
 
 
-def _write(path: Path, recipe: Recipe, config: Any, notes: list[str]) -> None:
-    match = {name: getattr(config, name) for name in _MATCH if hasattr(config, name)}
-    if commit := commit_of(config.name_or_path):
-        match = {"commit": commit, **match}
-    yaml = YAML()
-    yaml.representer.ignore_aliases = lambda _: True  # layers share their ladder's lists
+def _write(path: Path, recipe: Recipe, notes: list[str]) -> None:
     layers = {index: CommentedMap(own) for index, own in recipe.layers.items()}
     for own in layers.values():
         own.fa.set_flow_style()
     with path.open("x", encoding="utf-8") as file:
         file.writelines(f"# {' '.join(note.split())}\n" for note in notes)
-        yaml.dump({"match": match, "extends": "default", "key_signs": "none", "layers": layers}, file)
+        YAML().dump({"extends": "default", "layers": layers}, file)
 
 
 def main(args: Namespace) -> None:
@@ -177,36 +119,32 @@ def main(args: Namespace) -> None:
     tuning, held_out = inputs.token_windows(tokenizer, text, args.context, 2 * args.windows).chunk(2)
     model = inputs.load_model(args.model, config, inputs.choose_dtype(args.dtype, config, args.device), args.device)
     probe = Probe(model, tuning)
-    budget = Budget(probe.prompts[0].fill(TurboQuantCache(model.config, "default")))
-    most = budget.ratio(Recipe(_LADDERS["key_bits"][0], _LADDERS["value_bits"][0], "none"))
+    budget = Budget(probe.prompts[0].fill(TurboQuantCache(model.config, Recipe(bits=_PROBE_BITS))))
+    most = budget.ratio(dict.fromkeys(budget.per_bit, LEAST_BITS))
     if args.ratio and args.ratio > most:
         raise ValueError(f"this model's cache can be at most {most:.1f}x smaller: choose a lower --ratio")
 
     path = plans(_measure(probe, budget), budget)
     if args.ratio:
-        plan = path[bisect_left(path, True, key=lambda plan: budget.ratio(_recipe(plan)) < args.ratio) - 1]
+        plan = path[bisect_left(path, True, key=lambda plan: budget.ratio(plan) < args.ratio) - 1]
     else:
         # The margin is for other texts, and for the probe's long steps, which keep more tokens exact.
         found = bisect_left(path, True, key=lambda plan: probe.kl(_recipe(plan)) <= 0.6 * args.max_kl)
         plan = path[min(found, len(path) - 1)]
-    recipe = _recipe(plan)
-    ratio = budget.ratio(recipe)
 
-    ratios = {name: budget.ratio(Recipe.load(name)) for name in ("quality", "default", "compact")}
-    nearest = min(ratios, key=lambda name: abs(ratios[name] - ratio))
-    kl: dict[str, list[float]] = {"tuned": [], nearest: []}
+    recipes = {"exact": _EXACT, "tuned": _recipe(plan), "even": Recipe(bits=budget.even(plan))}
+    kl: dict[str, list[float]] = {"tuned": [], "even": []}
     for window in held_out:
-        recipes: dict[str, Any] = {"exact": _EXACT, "tuned": recipe, nearest: nearest}
         caches = {name: TurboQuantCache(model.config, each) for name, each in recipes.items()}
         scores = score_window(model, window, caches, args.context - _SCORED, STEP)
         kl = {name: values + scores[name]["kl"] for name, values in kl.items()}
     notes = [
         f"Measured: tuned for {args.model} by `turboquant-hf tune`.",
         f"Tuned on {args.windows} x {args.context} tokens, and checked on as many more.",
-        f"{ratio:.2f}x smaller than bf16 at {RATIO_TOKENS} tokens; `{nearest}` is {ratios[nearest]:.2f}x.",
-        f"Held-out KL: {np.mean(kl['tuned']):.5f}, against {np.mean(kl[nearest]):.5f} for `{nearest}`.",
+        f"{budget.ratio(plan):.2f}x smaller than bf16 at {LONG_CONTEXT} tokens.",
+        f"Held-out KL: {np.mean(kl['tuned']):.5f}, against {np.mean(kl['even']):.5f} for `bits: {budget.even(plan)}`.",
     ]
-    _write(output, recipe, config.get_text_config(decoder=True), notes)
+    _write(output, recipes["tuned"], notes)
     print(*notes, f"written to {output}", sep="\n")
     if args.max_kl and np.mean(kl["tuned"]) > args.max_kl:
         sys.exit(f"the held-out KL is above {args.max_kl}: tune on more --windows, or ask for a lower --max-kl")

@@ -80,6 +80,9 @@ def _parser() -> argparse.ArgumentParser:
     compares(sub, "perplexity")
     sub.add_argument("--prefill", type=count, help="tokens of a window before scoring starts; all but 256, or half")
     sub.add_argument("--attention", help="an attn_implementation; the model's default if left out")
+    sub.add_argument(
+        "--retrieval", action="store_true", help="hide numbers in the prompt, and score only recalling them"
+    )
     sub.add_argument("--step", type=count, default=8, help="tokens fed at a time")
 
     sub = command("needle", "retrieval over a grid of lengths and depths, through generate()", "auto")

@@ -13,6 +13,8 @@ from turboquant_hf.format.moments import Moment, Sample, mean, page_covariance
 
 # Tokens that a fit rests on.
 MOST_TOKENS = 4096
+# How far a moment of many vectors is believed over its shrunken form, where it only sizes coordinates.
+_TRUST = 0.9
 
 
 class Centred(Method):
@@ -42,6 +44,10 @@ class Fitted(Method):
         return Fit(basis=Basis(finished(layout, matrix, seed), importance))
 
 
+def _trust(moment: Moment) -> Tensor:
+    return _TRUST * moment.samples[0, 0] / (moment.samples[0, 0] + 2 * moment.matrix.shape[3])
+
+
 class Spectrum(NamedTuple):
     """The coordinates in which rounding error costs least, most important first.
 
@@ -50,39 +56,48 @@ class Spectrum(NamedTuple):
     """
 
     basis: Tensor  # [heads, padded, padded]: the way out of them
-    variances: Tensor  # [heads, padded]: their own, which is the root of L
+    variances: Tensor  # [heads, padded]: their own, and the queries' in them: about the root of L
+    signal: Tensor  # [heads, 1]: the logits' variance in those units. It is the sum of L, unless much cancels.
 
     @classmethod
     def of(cls, covariance: Moment, queries: Moment | None) -> Self:
         """For one row."""
         device, width = covariance.matrix.device, covariance.matrix.shape[3]
         solver = device if device.type == "cuda" else torch.device("cpu")  # not every device has float64
-        matrix = covariance.conditioned()[0].to(solver).double()
+        tokens, shrunk = (x[0].to(solver).double() for x in (covariance.normalised(), covariance.conditioned()))
+        root = metric = torch.eye(width, device=solver, dtype=torch.float64)
         if queries:
+            metric = queries.normalised()[0].to(solver).double()
             root = torch.linalg.cholesky_ex(queries.conditioned()[0].to(solver).double()).L
-            matrix = root.mT @ matrix @ root
-        spectrum, directions = (x.flip(-1) for x in torch.linalg.eigh(matrix))
-        variances = (spectrum / spectrum[..., :1]).clamp_min(1e-14).sqrt()
-        basis = directions.mT * variances.sqrt()[..., None]
+        spectrum, directions = torch.linalg.eigh(root.mT @ shrunk @ root)
+        into, back = root @ directions, torch.linalg.solve_triangular(root, directions.mT, upper=False, left=False)
+
+        # Shrinking gives sound directions, but can overstate their sizes many times. So those are measured again.
+        sizes = torch.lerp(spectrum, (tokens @ into * into).sum(1), _trust(covariance).to(spectrum))
+        sizes = sizes.clamp_min(1e-14 * spectrum[:, -1:])
+        reaches = torch.ones_like(sizes)
         if queries:
-            basis = torch.linalg.solve_triangular(root, basis, upper=False, left=False)
+            reaches = torch.lerp(reaches, (back @ metric * back).sum(2).clamp_min(0), _trust(queries).to(spectrum))
+        products, order = (sizes * reaches).sort(1, descending=True)
+        basis = (back * (sizes / reaches / products[:, :1])[..., None] ** 0.25).take_along_dim(order[..., None], 1)
+        signal = (tokens * metric).sum((1, 2))[:, None].clamp_min(1e-6 * products[:, :1]) / products[:, :1]
 
         # Channels that pad the width are always zero, and only keep the basis square.
         spare = padded(width) - width
-        basis = torch.nn.functional.pad(basis.float(), (0, spare, 0, spare))
+        basis = torch.nn.functional.pad(basis, (0, spare, 0, spare))
         basis.diagonal(dim1=1, dim2=2)[..., width:] = 1
-        return cls(basis.to(device), torch.nn.functional.pad(variances.float(), (0, spare)).to(device))
-
-    def _importance(self, variances: Tensor) -> Tensor:
-        return variances.square() / self.variances.square().sum(1, keepdim=True)
+        variances = torch.nn.functional.pad((products / products[:, :1]).sqrt(), (0, spare))
+        return cls(*(x.float().to(device) for x in (basis, variances, signal)))
 
     @property
     def chunk_importance(self) -> Tensor:
-        """[heads, chunks]: the share of a head's variance that noise as large as a chunk amounts to."""
-        return CHUNK * self._importance(self.variances.unflatten(1, (-1, CHUNK)).mean(2))
+        """[heads, chunks]: what noise as large as a chunk would add to a head's variance, as a share of that."""
+        return CHUNK * self.variances.unflatten(1, (-1, CHUNK)).mean(2).square() / self.signal
 
     def levelled(self, bits: Tensor) -> tuple[Tensor, Tensor]:
         """The basis with each group of equal `bits` at one variance, since they share a scale; and `importance`."""
         is_peer = (bits[:, :, None] == bits[:, None]).float()
         variances = (is_peer @ self.variances[..., None])[..., 0] / is_peer.sum(2)
-        return self.basis * variances.sqrt()[..., None], variances.shape[1] * self._importance(variances)
+        return self.basis * variances.sqrt()[..., None], variances.square() / self.variances.square().mean(
+            1, keepdim=True
+        )

@@ -32,17 +32,21 @@ class Moment(NamedTuple):
         count = sample.valid.sum(-1).float()[:, None, None, None]
         return cls(vectors.mT @ vectors / count.clamp_min(1), count)
 
-    def conditioned(self) -> Tensor:
-        """Scaled to a mean diagonal of 1 and shrunk toward that diagonal, the more the fewer vectors it rests on.
-
-        It is always positive definite: without usable vectors it is the identity.
-        """
-        width = self.matrix.shape[-1]
+    def normalised(self) -> Tensor:
+        """Scaled to a mean diagonal of 1. Without usable vectors it is the identity."""
         size = self.matrix.diagonal(dim1=2, dim2=3).mean(-1)[..., None, None]
-        identity = torch.eye(width, device=size.device, dtype=torch.float32)
+        return (self.matrix / size).where((size > 1e-30) & size.isfinite(), self._identity)
+
+    def conditioned(self) -> Tensor:
+        """The same, shrunk toward its diagonal to be positive definite, the more the fewer vectors it rests on."""
+        width = self.matrix.shape[-1]
         scarcity = (width / (width + 4 * self.samples)) ** 2
-        shrunk = toward_diagonal(self.matrix / size, (SHRINKAGE + scarcity).clamp_max(1))
-        return (shrunk + (_FLOOR + scarcity**3) * identity).where((size > 1e-30) & size.isfinite(), identity)
+        shrunk = toward_diagonal(self.normalised(), (SHRINKAGE + scarcity).clamp_max(1))
+        return shrunk + (_FLOOR + scarcity**3) * self._identity
+
+    @property
+    def _identity(self) -> Tensor:
+        return torch.eye(self.matrix.shape[-1], device=self.matrix.device, dtype=torch.float32)
 
 
 def mean(vectors: Tensor, valid: Tensor) -> Tensor:

@@ -14,9 +14,9 @@ _ERRORS = np.array([1.5, *(error / (1 - error) for error in EVEN_ERRORS[1:])])
 _SAVINGS = np.log(-np.diff(_ERRORS))
 # Samples miss the rare queries that a key matters most to.
 _KEY_WEIGHT = 2
-# A head that looks idle may be needed later. Its weight is raised by this share of the layer's median,
+# The prompt may mislead. So each weight is raised by this share of the layer's median,
 _IDLE_WEIGHT = 0.1
-# and it is sure of this share of the bits that the recipe has above that many.
+# and each side of each head is sure of this share of the bits that the recipe has above that many.
 _SURE_SHARE, _SURE_ABOVE = 0.75, 1.5
 # Bits a coordinate that a layer may have more, or fewer, than the recipe.
 REACH = 1

@@ -1,6 +1,5 @@
 """When a row's basis is renewed: once the row has outgrown it, or on evidence that it no longer fits."""
 
-
 from torch import Tensor
 
 from turboquant_hf.format.bases import Basis, Encoder

@@ -10,6 +10,8 @@ from turboquant_hf.policy.pinning import MOST_LOGITS
 
 # Query vectors a head that it is judged by.
 QUERIES = 128
+# This share of its layer's mean is added to each head's attention on packed tokens.
+_IDLE = 0.1
 
 
 class Tokens(NamedTuple):
@@ -47,5 +49,9 @@ def weights(
         ages = positions[:, None] - own.positions.masked_fill(own.positions < 0, 2**30)[:, None]
         parts.append(_exposure(own, queries[heads], ages.masked_fill_(ages >= reach, -1), spreads[heads], window, pins))
     exposure = torch.cat(parts)
+    # A head that looks idle may be needed later, and large errors in its logits would wake it.
+    idle = _IDLE * exposure[:, 1].mean()
+    exposure[:, 0] += idle * spreads.sum(1) / queries.any(2).sum(1).clamp_min(1)
+    exposure[:, 1] += idle
     relative = moments[1].diagonal(dim1=1, dim2=2).sum(1) / exposure[:, 2].mean()
     return (exposure[:, :2].T * relative).nan_to_num(0, 0, 0).clamp_min(0)
