@@ -42,7 +42,10 @@ def _in_bf16(value: Any, dtype: Any) -> float:
 
 def _other(layer: Any, exact: Any, length: int, tokens: int) -> Sizes:
     """transformers' own layers grow evenly, but for the recent tokens that a quantized one keeps."""
-    dtype, window = exact.dtype, getattr(exact, "sliding_window", None) or ENDLESS
+    dtype, window = (
+        next(x.dtype for x in held_tensors(vars(exact)) if x.dim()),
+        getattr(exact, "sliding_window", None) or ENDLESS,
+    )
     growth = min(tokens, window) / min(length, window) if hasattr(exact, "keys") else 1
     held = _in_bf16(vars(layer), dtype)
     recent = _in_bf16([layer.keys, layer.values], dtype) if hasattr(layer, "residual_length") else 0

@@ -20,6 +20,7 @@ from turboquant_hf.eval import inputs
 from turboquant_hf.eval.feeding import STEP, Prompt, divergence, score_window, stepped_logits
 from turboquant_hf.eval.sizes import LONG_CONTEXT, sizes
 from turboquant_hf.eval.texts import read_text
+from turboquant_hf.format.codebooks import MAX_BITS
 from turboquant_hf.format.layout import CHUNK
 from turboquant_hf.hf.layer import PackedLayer
 from turboquant_hf.recipe import LEAST_BITS, MOST_BITS
@@ -30,11 +31,15 @@ _PROBE_BITS = 2
 _PER_BIT = 3.6
 _EXACT = Recipe(key_bits="exact", value_bits="exact")
 
-Plan = dict[int, float]  # each layer's bits
+Plan = dict[int, float]  # each layer's bits. Past the end of the dial, they are whole and stated.
 
 
 def _recipe(plan: Plan) -> Recipe:
-    return Recipe(layers={index: {"bits": bits} for index, bits in plan.items()})
+    def settings(bits: float) -> dict[str, Any]:
+        stated = {"key_bits": int(bits), "value_bits": int(bits), "key_signs": "none"}
+        return {"bits": bits} if bits <= MOST_BITS else stated
+
+    return Recipe(layers={index: settings(bits) for index, bits in plan.items()})
 
 
 class Probe:
@@ -77,14 +82,16 @@ class Budget:
 
     def even(self, plan: Plan) -> float:
         """The `bits` of an untuned recipe of the same size."""
-        return round(float(np.average(list(plan.values()), weights=[self.per_bit[index] for index in plan])), 2)
+        mean = np.average(list(plan.values()), weights=[self.per_bit[index] for index in plan])
+        return min(round(float(mean), 2), MOST_BITS)
 
 
 def plans(sensitivity: dict[int, float], budget: Budget) -> list[Plan]:
     """From the smallest to the largest. In each, a byte removes the same KL wherever it goes."""
     leads = np.log([kl / budget.per_bit[index] for index, kl in sensitivity.items()]) / np.log(_PER_BIT)
-    levels = np.arange(LEAST_BITS - leads.max(), MOST_BITS - leads.min() + 0.02, 0.01)
-    bits = (levels[:, None] + leads).round(2).clip(LEAST_BITS, MOST_BITS)
+    levels = np.arange(LEAST_BITS - leads.max(), MAX_BITS - leads.min() + 0.02, 0.01)
+    bits = (levels[:, None] + leads).round(2).clip(LEAST_BITS, MAX_BITS)
+    bits = np.where(bits > MOST_BITS, np.ceil(bits), bits)
     return [dict(zip(sensitivity, row, strict=True)) for row in bits.tolist()]
 
 

@@ -375,3 +375,21 @@ def test_selftest_and_bench(folder, tmp_path, capsys):
     assert "agree with the reference" in printed and "inner_product_bias" in printed
     rows = json.loads((tmp_path / "results.json").read_text())
     assert rows[-1]["speedup"] == pytest.approx(min(row["ms"] for row in rows[:-1]) / rows[-1]["ms"])
+
+
+def test_retrieval_scores_the_answers_alone_and_sizes_are_in_bf16_terms(folder, tmp_path):
+    main(arguments(folder, tmp_path, "--retrieval", "--context", 1024, "--prefill", 896, "--cache", "extreme"))
+    rows, (config, tokenizer) = results(tmp_path), inputs.open_model(str(folder), 1024)
+    window = inputs.token_windows(tokenizer, PROSE, 1024, 1)[0].tolist()
+    tokens, is_answer = map(torch.tensor, haystacks.with_questions(tokenizer, window, 896, 0))
+    numbers = tokenizer.decode(tokens[is_answer]).split()
+    assert len(numbers) > 1 and all(tokenizer.decode(tokens[:640]).count(f" is {x}") for x in numbers)
+    assert is_answer.sum() < rows["extreme"]["tokens"] < 3 * is_answer.sum()
+    assert 0 < rows["extreme"]["kl_se"] < rows["extreme"]["kl_mean"]
+    assert rows["exact"]["smaller_here"] == rows["exact"]["smaller_at_32768"] == pytest.approx(1, rel=1e-3)
+
+    for column, length, chunk in (("smaller_here", 1023, 896), ("smaller_at_32768", 32768, 1024)):
+        cache, vectors = TurboQuantCache(config, "extreme"), torch.randn(1, 2, length, 32).bfloat16()
+        for part in vectors.split(chunk, 2):
+            cache.update(part, part, 0)
+        assert rows["extreme"][column] == pytest.approx(2 * vectors.nbytes / cache.nbytes, rel=0.06)

@@ -193,7 +193,7 @@ def test_the_layouts_above_have_every_allotted_width():
 
 
 def test_more_pins_than_a_tile(backend):
-    backend.check_reading(backend.layer(Recipe(pinned=41), 32, batch=1))
+    backend.check_reading(backend.layer(Recipe(3, 3, pinned=41), 32, batch=1))
 
 
 def test_fixed_tables_with_room_to_spare(backend):

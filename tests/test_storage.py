@@ -14,16 +14,32 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from turboquant_hf import TurboQuantCache
+from turboquant_hf import Recipe, TurboQuantCache
 
 
 @pytest.mark.parametrize("chunk", [32768, 512])
-@pytest.mark.parametrize(("preset", "ratio"), [("quality", 3.4), ("default", 4.0), ("compact", 6.0)])
+@pytest.mark.parametrize(("preset", "ratio"), [("quality", 3.4), ("default", 4.0), ("compact", 6.0), ("extreme", 8.0)])
 def test_ratio_at_width_128_and_32768_tokens(preset, ratio, chunk):
     cache, vectors = (TurboQuantCache(one_layer(128, heads=4), preset), randn(1, 4, chunk, 128, dtype=torch.bfloat16))
     for _ in range(32768 // chunk):
         fill(cache, vectors, group=1 if chunk > 512 else 4)
     assert 4 * 32768 * 512 / cache.nbytes >= ratio
+
+
+@pytest.mark.parametrize(
+    ("preset", "tokens", "chunk", "ratio"),
+    [
+        *[("default", 2048, chunk, 3.0) for chunk in (2048, 512)],
+        *[("extreme", 2048, chunk, 4.2) for chunk in (2048, 512)],
+        *[("extreme", 8192, chunk, 6.4) for chunk in (8192, 512)],
+        ("default", 8192, 8192, 3.85),
+    ],
+)
+def test_ratio_at_width_128_and_shorter_contexts(preset, tokens, chunk, ratio):
+    cache = TurboQuantCache(one_layer(128, heads=8), preset)
+    for _ in range(tokens // chunk):
+        fill(cache, randn(1, 8, chunk, 128, dtype=torch.bfloat16))
+    assert 8 * tokens * 512 / cache.nbytes >= ratio
 
 
 def test_nbytes_misses_no_tensor():
@@ -90,7 +106,7 @@ def test_head_widths_and_groups(width, group):
     assert report.key_bits + report.value_bits == pytest.approx(7 * (width + -width % 16) / width)
 
 
-@pytest.mark.parametrize("recipe", ["default", "compact", "paper", "polar"])
+@pytest.mark.parametrize("recipe", ["default", Recipe(3, 3), "compact", "paper", "polar"])
 @pytest.mark.parametrize("kind", ["bf16 1e5", "fp16 300", "zeros", "one token repeated"])
 def test_ranges(recipe, kind):
     vectors = {

@@ -71,10 +71,12 @@ def _encoding_error(backend: Backend, layer: Sequences, vectors: Tensor) -> floa
     return abs(distortion(backend, layer.device) / distortion(reference, _CPU) - 1)
 
 
-def _vectors_error(backend: Backend, layer: Sequences) -> float:
-    layout, codes = layer.geometry.layouts[KEYS], layer.rows[0].history.runs[0].codes[KEYS]
-    assert codes
-    slab, generator = codes.tensor[:1].flatten(0, 1), torch.Generator().manual_seed(0)
+def _vectors_error(backend: Backend, recipe: Recipe, vectors: Tensor) -> float:
+    layout, z = recipe.key_layout(vectors.shape[3]), vectors[:1, :, :PAGE].float().cpu()
+    assert layout
+    encoder = encoder_for(layout, Basis(*(part[None] for part in plain_basis(layout, 0, _CPU))))
+    slab = reference.encode(layout, z, z.new_zeros(1, 1, 1, layout.padded), encoder).flatten(0, 2).to(vectors.device)
+    generator = torch.Generator().manual_seed(0)
     levels = reference.unpack(layout, slab.cpu())[:-5]
     coded, weights = (torch.randn(3, size, generator=generator) for size in levels.shape[::-1])
     return max(
@@ -111,8 +113,7 @@ def _errors(
     sums = reference.weighted_sum(twin.tables, precise._replace(vectors=_precise(weights)))
     yield "weighted sum", relative_error(backend.weighted_sum(tables, call._replace(vectors=weights)), sums), rounded
     yield "dequantize", relative_error(tokens(backend, layer), tokens(reference, twin)), rounded
-    if not layer.geometry.is_allotted:
-        yield "plain vectors", _vectors_error(backend, layer), TOLERANCE
+    yield "plain vectors", _vectors_error(backend, layer.settings.recipe, keys), TOLERANCE
     backend.append(tables, keys[:, :, :3], values[:, :, :3], None)
     appended = tokens(reference, layer)[:, :, _TOKENS - 1 :]
     yield "append", relative_error(appended, torch.cat([keys, values]).cpu()[:, :, [-1, 0, 1, 2]]), 0

@@ -22,6 +22,8 @@ from turboquant_hf.format.method import Method
 
 # The columns of a plan. Rows count from the start of the page, and a table is a place in `Layout.levels`.
 BITS, ROW, SCALE_ROW, TABLE = range(4)
+# For `Spectrum.of`.
+TRUST = 0.9
 
 
 class Record(NamedTuple):
@@ -98,10 +100,9 @@ class AllottedKeys(Allotted):
 @cache
 def _ranges(device: torch.device) -> Tensor:
     """By bits: what the levels are multiplied by, to suit a coordinate of unit variance."""
+    ranges = np.array([step * 2**bits for bits, step in enumerate(EVEN_STEPS)], np.float32)
     with torch.inference_mode(False):
-        return torch.tensor(
-            [step * 2**bits for bits, step in enumerate(EVEN_STEPS)], dtype=torch.float32, device=device
-        )
+        return torch.from_numpy(ranges).to(device)
 
 
 def _coordinates(plan: Tensor) -> tuple[Tensor, Tensor, Tensor]:

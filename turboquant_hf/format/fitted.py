@@ -13,8 +13,6 @@ from turboquant_hf.format.moments import Moment, Sample, mean, page_covariance
 
 # Tokens that a fit rests on.
 MOST_TOKENS = 4096
-# How far a moment of many vectors is believed over its shrunken form, where it only sizes coordinates.
-_TRUST = 0.9
 
 
 class Centred(Method):
@@ -44,8 +42,9 @@ class Fitted(Method):
         return Fit(basis=Basis(finished(layout, matrix, seed), importance))
 
 
-def _trust(moment: Moment) -> Tensor:
-    return _TRUST * moment.samples[0, 0] / (moment.samples[0, 0] + 2 * moment.matrix.shape[3])
+def _support(moment: Moment) -> Tensor:
+    """Near 1 for a moment of many vectors."""
+    return moment.samples[0, 0] / (moment.samples[0, 0] + 2 * moment.matrix.shape[3])
 
 
 class Spectrum(NamedTuple):
@@ -60,8 +59,8 @@ class Spectrum(NamedTuple):
     signal: Tensor  # [heads, 1]: the logits' variance in those units. It is the sum of L, unless much cancels.
 
     @classmethod
-    def of(cls, covariance: Moment, queries: Moment | None) -> Self:
-        """For one row."""
+    def of(cls, covariance: Moment, queries: Moment | None, trust: float = 0) -> Self:
+        """For one row. `trust` is how far the moments are believed over their shrunken forms, in sizing coordinates."""
         device, width = covariance.matrix.device, covariance.matrix.shape[3]
         solver = device if device.type == "cuda" else torch.device("cpu")  # not every device has float64
         tokens, shrunk = (x[0].to(solver).double() for x in (covariance.normalised(), covariance.conditioned()))
@@ -72,12 +71,14 @@ class Spectrum(NamedTuple):
         spectrum, directions = torch.linalg.eigh(root.mT @ shrunk @ root)
         into, back = root @ directions, torch.linalg.solve_triangular(root, directions.mT, upper=False, left=False)
 
-        # Shrinking gives sound directions, but can overstate their sizes many times. So those are measured again.
-        sizes = torch.lerp(spectrum, (tokens @ into * into).sum(1), _trust(covariance).to(spectrum))
+        # Shrinking gives sound directions, but can overstate their sizes many times. That misleads an allotment.
+        sizes = torch.lerp(spectrum, (tokens @ into * into).sum(1), trust * _support(covariance).to(spectrum))
         sizes = sizes.clamp_min(1e-14 * spectrum[:, -1:])
         reaches = torch.ones_like(sizes)
         if queries:
-            reaches = torch.lerp(reaches, (back @ metric * back).sum(2).clamp_min(0), _trust(queries).to(spectrum))
+            reaches = torch.lerp(
+                reaches, (back @ metric * back).sum(2).clamp_min(0), trust * _support(queries).to(spectrum)
+            )
         products, order = (sizes * reaches).sort(1, descending=True)
         basis = (back * (sizes / reaches / products[:, :1])[..., None] ** 0.25).take_along_dim(order[..., None], 1)
         signal = (tokens * metric).sum((1, 2))[:, None].clamp_min(1e-6 * products[:, :1]) / products[:, :1]

@@ -12,11 +12,14 @@ import torch
 from torch import Tensor
 
 from turboquant_hf.format.moments import Sample
+from turboquant_hf.recipe import Recipe
 
 # A sequence's first tokens are attention sinks in most models, and are always pinned.
 FIRST_TOKENS = 4
 # Each further document in a row has sinks of its own, and brings as many pins, up to this total.
 MOST_PINS = 256
+# Where bits are allotted, pins beyond the early ones come with length, or they would outweigh what packing saves.
+_EARLY_PINS, _TOKENS_A_PIN = 16, 32
 # Query vectors a head that pins are chosen by.
 QUERIES = 96
 # Logits computed at once, since a long prompt has many candidates.
@@ -31,8 +34,9 @@ class Pins(NamedTuple):
     scores: Tensor
 
 
-def count(pinned: int, sinks: int) -> int:
+def count(recipe: Recipe, packed: int, sinks: int) -> int:
     """The pins of a row with so many sinks. Growing by powers of two keeps rows alike, and so in one batch."""
+    pinned = min(recipe.pinned, max(packed // _TOKENS_A_PIN, _EARLY_PINS)) if recipe.is_allotted else recipe.pinned
     if not pinned or sinks <= FIRST_TOKENS:
         return pinned
     return min(1 << (pinned + FIRST_TOKENS * (sinks - FIRST_TOKENS) - 1).bit_length(), MOST_PINS)

@@ -13,7 +13,7 @@ FEWEST_KEYS = 1024
 # Growth alone is no reason for a fit on fewer query vectors than these.
 _FEWEST_QUERIES = 128
 # A basis is renewed when its misfit is so many times what its fit foresaw. Ordinary text hardly ever gets there.
-_WORSENING = 1.75
+_WORSENING = 2.25
 # Tokens that a basis is judged by.
 _MOST_TOKENS = 256
 # What growth alone can add to `most_stretches`, in a row of any length.

@@ -14,7 +14,7 @@ from turboquant_hf.format.layout import KEYS, PAGE, VALUES, pages_for
 from turboquant_hf.format.method import Fit
 from turboquant_hf.format.moments import Moment, Sample, covariance, mean, page_covariance
 from turboquant_hf.kernels import reference
-from turboquant_hf.policy import allotting, queries, refitting, sensitivity
+from turboquant_hf.policy import allotting, pinning, queries, refitting, schedule, sensitivity
 from turboquant_hf.policy.queries import Observation
 from turboquant_hf.policy.visibility import is_same, or_all
 from turboquant_hf.storage.batches import Job
@@ -91,7 +91,8 @@ class Fitting:
         keys, values = (torch.cat([parts[side][0, :, : pins.shape[1]], x[0]], 1) for side, x in enumerate(pair))
         is_held = (positions >= 0)[..., None]
         tokens = sensitivity.Tokens(keys.where(is_held, 0), values.where(is_held, 0), positions)
-        exact = (settings.sliding_window, settings.recipe.window, settings.recipe.pinned)
+        pinned = pinning.count(settings.recipe, schedule.packing_end(settings.recipe, job.length), 0)
+        exact = (settings.sliding_window, settings.recipe.window, pinned)
         return sensitivity.weights(tokens, *latest, [x.matrix[0] for x in moments], *exact).cpu().numpy()
 
     def _budget(self, worths: np.ndarray, is_weighed: bool, key_chunks: int) -> int:
@@ -107,10 +108,8 @@ class Fitting:
         settings, pair = self.layer.settings, [self._tokens(side) for side in (KEYS, VALUES)]
         centre = mean(*self._waiting(VALUES))
         moments = [self._moment(pair[KEYS], page_covariance), self._moment(pair[VALUES], partial(covariance, centre))]
-        spectra = [
-            Spectrum.of(moments[KEYS], self.queries and Moment.of(self.queries)),
-            Spectrum.of(moments[VALUES], None),
-        ]
+        metrics = (self.queries and Moment.of(self.queries), None)
+        spectra = [Spectrum.of(*each, allotted.TRUST) for each in zip(moments, metrics, strict=True)]
         importance, weights = [x.chunk_importance.cpu().numpy() for x in spectra], self._weights(pair, moments, seen)
         worths = allotting.worth(importance, weights, settings.recipe.mean_bits, settings.extra_key_bits)
         key_chunks = importance[KEYS].shape[1]

@@ -150,9 +150,8 @@ class Packer(Batch):
     ) -> tuple[pinning.Pins, dict[int, Tensor]]:
         """The new pins, and each packed side's tokens for them."""
         parts, count, device = self.tails.parts, self.end - self.start, self.layer.device
-        if not (
-            wanted := max(pinning.count(self.layer.settings.recipe.pinned, len(plan.tally.sinks)) for plan in plans)
-        ):
+        sinks = max(len(plan.tally.sinks) for plan in plans)
+        if not (wanted := pinning.count(self.layer.settings.recipe, self.end, sinks)):
             return pinning.Pins(*(x[..., :0] for x in (parts.pins, parts.pins, parts.scores))), {}
         fresh = torch.arange(self.start, self.end, dtype=torch.int32, device=device).expand(*parts.pins.shape[:2], -1)
         positions = torch.cat([parts.pins, fresh], 2)
