@@ -53,7 +53,7 @@ def _baseline(config: Any, settings: dict[str, Any]) -> Any:
 
 
 def contender(name: str, config: Any, aligned: bool = False) -> Contender:
-    """`exact`, a baseline, `auto` (the recipe a cache picks by itself), a preset or a recipe file.
+    """`exact`, a baseline, `auto` (a cache with no recipe given), a preset or a recipe file.
 
     quanto does far better on keys with groups along the tokens, but can form those only if it is
     `aligned`: always given a multiple of 64 tokens to quantize.

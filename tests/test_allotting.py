@@ -52,25 +52,39 @@ def test_values_get_a_basis_and_chunks_that_hold_nothing_are_dropped():
 
 @pytest.mark.parametrize("width", [64, 72])
 def test_the_dial_is_continuous_and_never_passed(width):
-    given, dial = text([2.0, 1.0, 1.0, 0.5], width=width), [1.25, 1.4, 2.0, 2.6, 3.5, 4.75, 6]
+    given, dial = text([2.0, 1.0, 1.0, 0.5], width=width), [1.25, 1.9, 2.6, 3.5, 4.75, 6]
     losses, caches = zip(*(loss(Recipe(bits=bits), *given) for bits in dial), strict=True)
     assert list(losses) == sorted(losses, reverse=True)
     for bits, cache in zip(dial, caches, strict=True):
         assert bits - 1 / 32 < mean_bits(cache)[0] * width / (width + -width % 16) <= bits + 1e-9
 
 
-def test_layers_pass_on_what_they_save_and_never_borrow():
-    def spent(sharpness, through=lambda cache: cache):
-        cache = through(TurboQuantCache(tiny_config(num_hidden_layers=4, head_dim=64), Recipe(bits=2.5)))
-        for layer, own in enumerate(sharpness):
-            torch.manual_seed(layer)
-            attend(cache, *text([own, own]), layer=layer)
-        return mean_bits(cache)
+def four_layers(ranks, through=lambda cache: cache, **options):
+    """Keys and values that lie in a few directions need few bits."""
+    torch.manual_seed(0)
+    cache = through(TurboQuantCache(tiny_config(num_hidden_layers=4, head_dim=64), Recipe(bits=2.5), **options))
+    for layer, rank in enumerate(ranks):
+        keys, values, queries = text([1.0, 1.0])
+        mask = torch.ones(700, cache.get_mask_sizes(700, layer)[0], dtype=torch.bool, device=DEVICE).tril()
+        keys[..., rank:] = values[..., rank:] = 0
+        attend(cache, keys, values, queries, mask, layer)
+    return cache
 
-    bits = spent([2.0, 0.1, 0.1, 4.0])
-    assert bits[1] < 2.5 < bits[3] and sum(bits) <= 10
-    assert spent([2.0, 0.1, 0.1, 4.0], lambda cache: pickle.loads(pickle.dumps(cache))) == bits
-    assert spent([0.1, 4.0])[:2] == [2.5, 2.5]
+
+def test_layers_pass_on_what_they_save_and_never_borrow():
+    bits = mean_bits(four_layers(ranks := [64, 16, 16, 64]))
+    assert bits[1] < 2.2 and bits[3] > 3 and sum(bits) <= 10
+    assert mean_bits(four_layers(ranks, lambda cache: pickle.loads(pickle.dumps(cache)))) == bits
+    assert mean_bits(four_layers(ranks, max_cache_len=2000)) == bits
+    assert mean_bits(four_layers([16, 64]))[:2] == [2.5, 2.5]
+
+
+def test_a_preallocated_layer_with_more_bits_takes_the_room_of_one_with_fewer():
+    even, uneven = (four_layers(ranks, max_cache_len=16384) for ranks in ([64] * 4, [64, 16, 16, 64]))
+    for cache in (even, uneven):
+        for layer in range(4):
+            cache.update(*randn(2, 1, 2, 15600, 64), layer)
+    assert uneven.nbytes < 1.025 * even.nbytes
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -56,8 +56,8 @@ def test_a_dull_stretch_does_not_spoil_the_text_after_it(name, before, dull, rep
     model, tokenizer = request.getfixturevalue(name)
     prose, stretch = tokens_of(tokenizer, PROSE, 661)[0], tokens_of(tokenizer, dull, 9)[0].repeat(repeats)
     window = torch.cat([prose[:before], stretch, prose[260:]])
-    found = mean_kl(model, window, [None, "default", "compact"], before or len(stretch), 50, last=48)
-    assert max(found[None], found["default"]) < 0.01 and found["compact"] < 0.03
+    found = mean_kl(model, window, ["default", "compact", "extreme"], before or len(stretch), 50, last=48)
+    assert found["default"] < 0.01 and max(found["compact"], found["extreme"]) < 0.03
 
 
 @pytest.mark.parametrize("name", ["smollm", "pythia"])

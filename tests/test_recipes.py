@@ -1,16 +1,12 @@
 """Recipes and their files."""
 
 import pytest
-from helpers import SMOLLM, against_exact, random_tokens, tiny_config, tiny_model
-from huggingface_hub import constants
-from ruamel.yaml import YAML
-from transformers import AutoConfig
+from helpers import against_exact, random_tokens, tiny_config, tiny_model
 
 from turboquant_hf import Recipe, RecipeError, TurboQuantCache
-from turboquant_hf.recipe import CONFIGS, presets
+from turboquant_hf.recipe import presets
 
 TEXT = "# Mine.\nextends: compact\nwindow: 32\nlayers:\n  0: {key_bits: 8, value_bits: exact}\n"
-MODEL_FILES = sorted((CONFIGS / "models").glob("*.yaml"))
 
 
 def aliases(first, link):
@@ -113,34 +109,8 @@ def test_errors_name_the_file_the_key_and_what_is_allowed(tmp_path, text, cause)
         TurboQuantCache(tiny_config(), tmp_path / "bad.yaml")
 
 
-@pytest.mark.parametrize("path", MODEL_FILES, ids=lambda path: path.stem)
-def test_a_models_own_file_is_picked_only_for_its_checkpoint(path, tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.chdir(tmp_path)
-    shape = YAML(typ="safe").load(path)["match"]
-    commit, other = shape.pop("commit", "absent"), "0" * 40
-
-    def download(name, commit):
-        folder = tmp_path / "hub" / f"models--{name.replace('/', '--')}" / "snapshots" / commit
-        folder.mkdir(parents=True)
-        return folder
-
-    def picked(name, recipe=None, **changes):
-        config = AutoConfig.for_model(**shape | changes, name_or_path=str(name))
-        return TurboQuantCache(config, recipe).recipe.name
-
-    assert picked("") == picked("Org/Model") == "default"
-    snapshot = download("Org/Model", commit)
-    download("other/spelling", commit)
-    assert picked("Org/Model") == picked("other/spelling") == picked(snapshot) == path.stem
-    assert picked("Org/Model", "default") == picked("Org/Model", num_hidden_layers=2) == "default"
-    download("Org/Fine-Tune", other)
-    assert picked("Org/Fine-Tune") == "default"
-    (tmp_path / "other" / "spelling").mkdir(parents=True)  # transformers prefers a folder to the hub
-    assert picked("other/spelling") == "default"
-    assert picked(download("Org/Model", other)) == picked("Org/Model") == "default"
-    assert picked(snapshot) == path.stem and path.read_text().startswith("# Measured")
-
-
-def test_a_downloaded_model_gets_its_file():
-    assert "recipe: smollm2-135m\n" in TurboQuantCache(AutoConfig.from_pretrained(SMOLLM)).report()
+@pytest.mark.parametrize("name", ["smollm2-135m", "pythia-410m", "pythia-1.4b"])
+def test_a_file_that_extends_a_model_file_of_the_first_release(tmp_path, name):
+    (tmp_path / "mine.yaml").write_text(f"extends: {name}\nwindow: 8")
+    recipe = Recipe.load(tmp_path / "mine.yaml")
+    assert len(recipe.layers) >= 24 and not any(recipe.for_layer(index).is_allotted for index in recipe.layers)

@@ -2,7 +2,7 @@
 
 import os
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache
@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 from huggingface_hub.dataclasses import type_validator
 
-from turboquant_hf.checkpoints import commit_of
 from turboquant_hf.format.codebooks import MAX_BITS
 from turboquant_hf.format.layout import Layout
 from turboquant_hf.format.methods import METHODS
@@ -205,21 +204,3 @@ def _load(source: str, folder: Path, children: tuple[Path, ...]) -> Recipe:
         own = replace(base, **{"layers": {}, **_overriding(settings)}, name=name)
         indices = sorted(base.layers.keys() | own.layers.keys())
         return replace(own, layers={i: base.layers.get(i, {}) | _overriding(own.layers.get(i, {})) for i in indices})
-
-
-@cache
-def _model_files() -> dict[str, tuple[str, dict[str, Any]]]:
-    """Each shipped model file's name and the config fields that it matches, by the commit that it was tuned for."""
-    matches = {path.stem: _read(path)["match"] for path in (CONFIGS / "models").glob("*.yaml")}
-    return {match.pop("commit"): (name, match) for name, match in matches.items()}
-
-
-def recipe_for_model(config: Mapping[str, Any]) -> Recipe:
-    """The shipped file that was tuned for this very checkpoint, or else `default`."""
-    commit = commit_of(config.get("_name_or_path", ""))
-    if commit and commit in _model_files():
-        name, match = _model_files()[commit]
-        # Arguments to `from_pretrained` can make another model of the same checkpoint.
-        if all(config.get(key) == value for key, value in match.items()):
-            return Recipe.load(name)
-    return Recipe.load("default")

@@ -1,15 +1,5 @@
-# Measured: tuned for EleutherAI/pythia-1.4b by `turboquant-hf tune`.
-# Tuned on 1 x 2048 tokens, and checked on as many more.
-# 4.16x smaller than bf16 at 32768 tokens; `default` is 4.14x.
-# Held-out KL: 0.00040, against 0.00056 for `default`.
-match:
-  commit: fedc38a16eea3bd36a96b906d78d11d2ce18ed79
-  model_type: gpt_neox
-  hidden_size: 2048
-  num_hidden_layers: 24
-  num_attention_heads: 16
-  intermediate_size: 8192
-  vocab_size: 50304
+# Stated widths that version 0.1.0 tuned for EleutherAI/pythia-1.4b.
+# It applies only when named, and stays for the recipe files that extend it.
 extends: default
 key_signs: none
 layers:

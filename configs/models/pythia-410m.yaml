@@ -1,15 +1,5 @@
-# Measured: tuned for EleutherAI/pythia-410m by `turboquant-hf tune`.
-# Tuned on 2 x 2048 tokens, and checked on as many more.
-# 4.11x smaller than bf16 at 32768 tokens; `default` is 4.06x.
-# Held-out KL: 0.00049, against 0.00064 for `default`.
-match:
-  commit: 9879c9b5f8bea9051dcb0e68dff21493d67e9d4f
-  model_type: gpt_neox
-  hidden_size: 1024
-  num_hidden_layers: 24
-  num_attention_heads: 16
-  intermediate_size: 4096
-  vocab_size: 50304
+# Stated widths that version 0.1.0 tuned for EleutherAI/pythia-410m.
+# It applies only when named, and stays for the recipe files that extend it.
 extends: default
 key_signs: none
 layers:

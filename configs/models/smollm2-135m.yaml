@@ -1,15 +1,5 @@
-# Measured: tuned for HuggingFaceTB/SmolLM2-135M-Instruct by `turboquant-hf tune`.
-# Tuned on 3 x 2048 tokens, and checked on as many more.
-# 4.11x smaller than bf16 at 32768 tokens; `default` is 4.06x.
-# Held-out KL: 0.00067, against 0.00130 for `default`.
-match:
-  commit: 12fd25f77366fa6b3b4b768ec3050bf629380bac
-  model_type: llama
-  hidden_size: 576
-  num_hidden_layers: 30
-  num_attention_heads: 9
-  intermediate_size: 1536
-  vocab_size: 49152
+# Stated widths that version 0.1.0 tuned for HuggingFaceTB/SmolLM2-135M-Instruct.
+# It applies only when named, and stays for the recipe files that extend it.
 extends: default
 key_signs: none
 layers:

@@ -15,7 +15,7 @@ from turboquant_hf.hf import callers, compiled, replay, report, saving
 from turboquant_hf.hf.layer import PackedHybridLayer, PackedLayer
 from turboquant_hf.hf.model import ModelFacts, may_cross_attend
 from turboquant_hf.policy import allotting
-from turboquant_hf.recipe import Recipe, recipe_for_model
+from turboquant_hf.recipe import Recipe
 
 _ATTENTION = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 _HYBRID = (cache_utils.LinearAttentionAndFullAttentionLayer, cache_utils.LinearAttentionAndSlidingWindowAttentionLayer)
@@ -26,8 +26,7 @@ class TurboQuantCache(Cache):
 
     Args:
         config: The model's config.
-        recipe: A preset's name, a YAML file's path or a `Recipe`. By default, the model's own
-            file if one is shipped, and else the `default` preset.
+        recipe: A preset's name, a YAML file's path or a `Recipe`. Left out, it is `default`.
         max_cache_len: Preallocate for this many tokens, and make decode steps compilable.
         offloading: Keep layers on the CPU between their uses, as transformers' caches can.
     """
@@ -49,7 +48,7 @@ class TurboQuantCache(Cache):
         if max_cache_len is not None and (type(max_cache_len) is not int or max_cache_len < 1):
             raise ValueError(f"max_cache_len must be a positive whole number, not {max_cache_len!r}")
         self.model = ModelFacts(config)
-        self.recipe = recipe_for_model(self.model.fields) if recipe is None else Recipe.load(recipe)
+        self.recipe = Recipe.load("default" if recipe is None else recipe)
         self._max_cache_len = max_cache_len
         self._opener: tuple[int, int] | None = None  # the layer that the last call began, and its caller's id
         offloading = offloading and torch.cuda.is_available()  # without a GPU everything is on the CPU already
@@ -86,9 +85,11 @@ class TurboQuantCache(Cache):
         alike = defaultdict(list)
         for index, layer in enumerate(self.layers):
             if isinstance(layer, PackedLayer) and layer.recipe.is_allotted and index not in self.recipe.layers:
-                alike[layer.sliding_window].append(layer.account)
-        for accounts in alike.values():
-            allotting.link(accounts)
+                alike[layer.sliding_window].append(layer)
+        for layers in alike.values():
+            allotting.link([layer.account for layer in layers])
+            for layer in layers:
+                layer.commons = layers[0].commons
 
     def upkeep(self) -> None:
         """Pack and make room for the next step. Call it before each replay of a CUDA graph that you captured yourself.

@@ -20,7 +20,7 @@ from turboquant_hf.policy.queries import Observation
 from turboquant_hf.policy.schedule import STEP_TOKENS
 from turboquant_hf.recipe import Recipe
 from turboquant_hf.storage import attention
-from turboquant_hf.storage.pool import bookkeeping
+from turboquant_hf.storage.pool import Commons, bookkeeping
 from turboquant_hf.storage.sequences import Sequences
 from turboquant_hf.storage.settings import Settings
 from turboquant_hf.storage.upkeep import finish, upkeep
@@ -37,7 +37,7 @@ class PackedLayer(CacheLayerMixin):
         self.model, self.recipe, self.max_cache_len, self.offloading = model, recipe, max_cache_len, offloading
         self.is_sliding, self.sliding_window = sliding_window is not None, sliding_window
         self.sequences: Sequences | None = None
-        self.account = Account()
+        self.account, self.commons = Account(), Commons()
         self._records_past = False
         self.home: torch.device | None = None  # where offloaded tensors return to
         self.offloads = False
@@ -126,7 +126,12 @@ class PackedLayer(CacheLayerMixin):
     def new_settings(self) -> Settings:
         max_length, horizon = None if self.offloading else self.max_cache_len, 0 if self.record_past else None
         return Settings(
-            self.recipe, min(self.sliding_window or ENDLESS, ENDLESS), max_length, horizon=horizon, account=self.account
+            self.recipe,
+            min(self.sliding_window or ENDLESS, ENDLESS),
+            max_length,
+            horizon=horizon,
+            account=self.account,
+            commons=self.commons,
         )
 
     def check_room(self, tokens: int) -> None:

@@ -9,6 +9,8 @@ import sys
 from bisect import insort
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -84,6 +86,20 @@ class Reserve(Slab):
         return ROW_BYTES * sum(stop - start for start, stop in (*self.holes, *self.released))
 
 
+class Commons:
+    """The reserves of layers that trade bits. One that was allotted more takes the room that another will not need."""
+
+    def __init__(self) -> None:
+        self.reserves: WeakSet[Reserve] = WeakSet()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Commons, ()  # a copy of a cache has reserves of its own
+
+    def beside(self, own: Reserve) -> Iterator[Reserve]:
+        """One of another size is for an earlier batch, and about to go."""
+        return (x for x in self.reserves if (len(x.words), x.words.device) == (len(own.words), own.words.device))
+
+
 class Block:
     """Room for one tensor."""
 
@@ -121,14 +137,20 @@ class PagePool:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.reserve: Reserve | None = None
+        self.commons: Commons | None = None
         self.is_shared = False
 
+    def _reserved(self, rows: int) -> tuple[Slab, int] | None:
+        if self.reserve:
+            for reserve in chain([self.reserve], self.commons.beside(self.reserve) if self.commons else ()):
+                if (start := reserve.take(rows)) is not None:
+                    return reserve, start
+        return None
+
     def allocate(self, specs: Sequence[Spec], is_brief: bool = False) -> list[Block]:
-        """Adjacent blocks, in the reserve if it has room. `is_brief` ones are replaced within a few steps."""
+        """Adjacent blocks, in a reserve if one has room. `is_brief` ones are replaced within a few steps."""
         sizes = [rows_for(*spec) for spec in specs]
-        slab: Slab | None = self.reserve
-        if (start := self.reserve.take(sum(sizes)) if self.reserve else None) is None or slab is None:
-            slab, start = Slab(sum(sizes), self.device, is_brief), 0
+        slab, start = self._reserved(sum(sizes)) or (Slab(sum(sizes), self.device, is_brief), 0)
         return [Block(slab, start + sum(sizes[:index]), *spec) for index, spec in enumerate(specs)]
 
     def store(self, tensors: Sequence[Tensor]) -> list[Block]:

@@ -12,7 +12,7 @@ from turboquant_hf.kernels.backend import Backend, backend_for
 from turboquant_hf.kernels.tables import PAGE_WORDS, ROW_WORDS, SPLIT_WORDS, Extent, Geometry, Tables
 from turboquant_hf.policy import allotting, pinning, refitting, schedule
 from turboquant_hf.recipe import Recipe
-from turboquant_hf.storage.pool import PagePool, Reserve, rows_for
+from turboquant_hf.storage.pool import Commons, PagePool, Reserve, rows_for
 from turboquant_hf.storage.rows import Row, memory_of, table_of
 from turboquant_hf.storage.tails import Form, TailShape
 
@@ -63,10 +63,13 @@ class Sizes(NamedTuple):
         tail = rows_for(*TailShape(self.forms, tuple(capacities), self.recipe.pinned, schedule.PIN_QUERIES).spec)
         return self.rows * (pages * page + segment * bool(pages) + tail)
 
-    def allocate(self, pool: PagePool, reserves: bool) -> Tables:
+    def allocate(self, pool: PagePool, commons: Commons, reserves: bool) -> Tables:
         """Give the pool its reserve, and make the fixed tables."""
         backend = backend_for(pool.device, self.geometry.sides)
         pool.reserve = Reserve(self._reserve(backend) if reserves or not backend.FOLLOWS_ADDRESSES else 1, pool.device)
+        if backend.FOLLOWS_ADDRESSES:
+            pool.commons = commons
+            commons.reserves.add(pool.reserve)
         backend.prepare(self.geometry, pool.device)
         torch._dynamo.mark_static_address(pool.reserve.words)
         return self._tables(backend, pool.device)

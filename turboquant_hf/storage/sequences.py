@@ -302,7 +302,7 @@ class Sequences:
             return None
         recipe, extra_bits = self.settings.recipe, self.settings.extra_key_bits
         sizes = reserving.Sizes(self.geometry, self.forms, recipe, extra_bits, self.settings.max_length, rows)
-        return sizes.allocate(pool, self.settings.reserves)
+        return sizes.allocate(pool, self.settings.commons, self.settings.reserves)
 
     def adopt_fixed(self, fixed: Tables | None) -> None:
         if fixed:

@@ -8,6 +8,7 @@ from turboquant_hf.kernels.tables import ENDLESS, Geometry, Side
 from turboquant_hf.policy import schedule
 from turboquant_hf.policy.allotting import Account
 from turboquant_hf.recipe import Recipe
+from turboquant_hf.storage.pool import Commons
 
 
 @dataclass
@@ -22,6 +23,7 @@ class Settings:
     oldest: int = 0  # what is stored before this position is no token, but filler
     horizon: int | None = None  # a crop may go back to this length, however far the sliding window has moved on
     account: Account = field(default_factory=Account)
+    commons: Commons = field(default_factory=Commons)
 
     def geometry(self, forms: Sequence[Sequence[Any]]) -> Geometry:
         """For keys and values of these heads, widths and dtypes, if they were to begin packing now."""
