@@ -1,6 +1,6 @@
 """Fidelity on SmolLM2-135M-Instruct and pythia-410m, which are downloaded at first use.
 
-Bounds on ordinary text are about one and a half times the KL measured.
+Bounds on ordinary text are one and a half to two times the KL measured.
 """
 
 import argparse
@@ -34,17 +34,16 @@ def mean_kl(model, window, recipes, prefill, step, last=256):
 @pytest.mark.parametrize(
     ("name", "text", "length", "bounds"),
     [
-        ("smollm", PROSE, 2048, {"quality": 0.00095, "default": 0.0011, "compact": 0.0077, "extreme": 0.01}),
-        ("smollm", CODE, 2048, {"quality": 0.00085, "default": 0.0019, "compact": 0.0087, "extreme": 0.01}),
-        ("pythia", PROSE, 1024, {"default": 0.001, "compact": 0.005, "extreme": 0.01}),
+        ("smollm", PROSE, 2048, {"quality": 0.00075, "default": 0.001, "compact": 0.0015, "extreme": 0.003}),
+        ("smollm", CODE, 2048, {"quality": 0.0005, "default": 0.0009, "compact": 0.003, "extreme": 0.0075}),
+        ("pythia", PROSE, 1024, {"default": 0.0003, "compact": 0.001, "extreme": 0.0035}),
     ],
     ids=["smollm-prose", "smollm-code", "pythia-prose"],
 )
 def test_the_presets_keep_their_kl(name, text, length, bounds, request):
     model, tokenizer = request.getfixturevalue(name)
     found = mean_kl(model, tokens_of(tokenizer, text, length)[0], bounds, length - 256, 32)
-    print(found)
-    assert all(bound / 4 < found[recipe] < bound for recipe, bound in bounds.items())
+    assert all(bound / 4 < found[recipe] < bound for recipe, bound in bounds.items()), found
 
 
 @pytest.mark.parametrize(

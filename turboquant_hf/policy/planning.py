@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from turboquant_hf.format.layout import PAGE
-from turboquant_hf.format.notes import HIDDEN, OPENS_DOCUMENT
+from turboquant_hf.format.notes import HIDDEN, LOG_SPACING, OPENS_DOCUMENT
 from turboquant_hf.policy import refitting
 from turboquant_hf.policy.pinning import FIRST_TOKENS
+from turboquant_hf.policy.schedule import FIT_QUERIES
 
 
 class Tally(NamedTuple):
@@ -51,7 +52,7 @@ class Situation(NamedTuple):
     pages: int  # held now
     is_adaptive: bool
     misfits: bool  # its basis does not suit the waiting keys
-    lacks_queries: bool  # for a good fit, which can wait if growth is its only reason
+    lacks_queries: bool  # for a good fit, which waits for the log to fill if growth is its only reason
     pins_sinks: bool
 
     @property
@@ -98,7 +99,7 @@ def plan(row: Situation, blank: Sequence[range]) -> Plan:
     ]
 
     real, seen, fitted_on, refits = int(rank[count - 1]), int(rank[-1]), tally.fitted_on, False
-    has_grown = row.is_adaptive and real > refitting.GROWTH * fitted_on and not row.lacks_queries
+    has_grown = row.is_adaptive and real > refitting.GROWTH * fitted_on + LOG_SPACING * FIT_QUERIES * row.lacks_queries
     if Kind.CODED in kinds and row.misfits and room > 0:
         # Only the tokens from here on speak for such a fit, so it is renewed when they have grown.
         fitted_on, refits = seen - tally.real + tally.real // refitting.GROWTH, True
