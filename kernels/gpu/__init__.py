@@ -230,7 +230,10 @@ def encode(layout: Layout, vectors: Tensor, means: Tensor, encoder: Encoder) -> 
     plan, pages = (plan, (heads, layout.rows)) if encoder.plan is None else (encoder.plan, (1, encoder.page_rows))
     words = vectors.new_empty(tokens // PAGE, batch, *pages, PAGE, dtype=torch.int16)
     operands = [None if x is None else _own(x) for x in (vectors, means, *encoder[:3], plan)]
-    numbers = (encoding.Owners(*encoder.matrix.shape[:2]), encoding.Rows(pages[1], layout.groups[-1].row))
+    numbers = (
+        encoding.Owners(*encoder.matrix.shape[:2]),
+        encoding.Rows(pages[1], layout.groups[-1].row, int(layout.method.is_allotted)),
+    )
     launcher = _encoding(settings.encoding_format(layout), device, layout.sketch, vectors.dtype)
     launcher((tokens // encoding.TOKENS.value, heads, batch), *operands, levels, words, *numbers)
     return words

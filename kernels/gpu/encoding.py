@@ -18,7 +18,6 @@ class Format(NamedTuple):
     tile: int  # `padded`, rounded up to a power of two
     scales: int  # not counting the sketch's
     unbiased: bool
-    is_allotted: bool  # each head has its own plan, and heads share their pages
     precision: str  # of float32 products
 
 
@@ -27,6 +26,7 @@ class Rows(NamedTuple):
 
     total: int
     sketch: int
+    are_shared: int  # by all heads, each of which then has its own plan
 
 
 class Owners(NamedTuple):
@@ -108,9 +108,8 @@ def encode(
         z = tl.dot(x, tile, z, input_precision=FORMAT.precision)
 
     sheet = index * tl.num_programs(1) * tl.num_programs(2) + head
-    if FORMAT.is_allotted:
-        plan += owner * (FORMAT.padded // CHUNK * 4)
-        sheet //= tl.num_programs(1)
+    sheet //= tl.where(rows.are_shared != 0, tl.num_programs(1), 1)
+    plan += owner * rows.are_shared * (FORMAT.padded // CHUNK * 4)
     entries = plan + 4 * (columns // CHUNK)
     bits, scale_rows = tl.load(entries, real, other=0), tl.load(entries + 2, real, other=-1)
     first_scale, most_bits, real = tl.load(plan + 2), tl.max(bits), bits > 0

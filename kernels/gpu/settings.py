@@ -93,12 +93,4 @@ def shape(keys: Side, values: Side, one_mask_row: bool = True) -> Shape:
 
 def encoding_format(layout: Layout) -> Format:
     scales = len({group.scale_row for group in layout.index_groups})
-    return Format(
-        layout.width,
-        layout.padded,
-        next_power_of_2(layout.padded),
-        scales,
-        layout.unbiased,
-        layout.method.is_allotted,
-        PRECISION,
-    )
+    return Format(layout.width, layout.padded, next_power_of_2(layout.padded), scales, layout.unbiased, PRECISION)

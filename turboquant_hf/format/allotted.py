@@ -65,14 +65,11 @@ class Allotted(Method):
         stored = torch.zeros(1, sum(Record.sizes(layout.padded)), dtype=torch.int8, device=device)
         return Basis(stored, stored.new_ones(1, layout.padded, dtype=torch.float32))
 
-    def unit_basis(self, layout: Layout, basis: Basis) -> Tensor:
-        record = Record.of(basis.matrix, layout.padded)
-        ranges = _ranges(basis.matrix.device)[record.plan[..., BITS]].repeat_interleave(CHUNK, -1)
-        return record.matrix(torch.float32) / ranges[..., None]
-
     def encoder(self, layout: Layout, basis: Basis, page_rows: int) -> Encoder:
-        plan = Record.of(basis.matrix, layout.padded).plan.contiguous()
-        return Encoder(inverse(self.unit_basis(layout, basis)), basis.importance, None, plan, page_rows)
+        record = Record.of(basis.matrix, layout.padded)
+        ranges = _ranges(basis.matrix.device)[record.plan[..., BITS], None]
+        back = (record.matrix(torch.float32).unflatten(2, (-1, CHUNK)) / ranges[..., None]).flatten(2, 3)
+        return Encoder(inverse(back), basis.importance, None, record.plan.contiguous(), page_rows, back)
 
     def quantize(self, layout: Layout, z: Tensor, encoder: Encoder) -> Tensor:
         """Words come as [batch, 1, tokens, rows of all heads]."""

@@ -24,9 +24,9 @@ class Encoder(NamedTuple):
     matrix: Tensor  # [..., padded, padded]
     importance: Tensor  # [..., padded]
     projection: Tensor | None  # [..., padded, padded]: residual @ projection is what QJL takes signs of
-    # Where widths are allotted:
-    plan: Tensor | None = None  # [..., chunks, 4] int32
-    page_rows: int = 0  # of all heads, in the row with most
+    plan: Tensor | None = None  # [..., chunks, 4] int32, where widths are allotted
+    page_rows: int = 0  # there too: of all heads, in the row with most
+    back: Tensor | None = None  # the inverse of `matrix`, by which the basis is judged
 
 
 def rotation(chunks: Sequence[int], seed: int) -> Tensor:

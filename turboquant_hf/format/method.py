@@ -58,14 +58,10 @@ class Method:
         identity = torch.eye(layout.padded, device=device, dtype=torch.float32)[None]
         return Basis(finished(layout, identity, seed), identity.new_ones(1, layout.padded))
 
-    def unit_basis(self, layout: Layout, basis: Basis) -> Tensor:
-        """The way out of the coordinates that `encoder` gives, [..., padded, padded] in float32."""
-        return basis.matrix[..., : layout.padded, :].float()
-
     def encoder(self, layout: Layout, basis: Basis, page_rows: int) -> Encoder:
-        matrix = inverse(self.unit_basis(layout, basis))
+        matrix = inverse(back := basis.matrix[..., : layout.padded, :].float())
         projection = (basis.matrix[:, :, layout.padded :].float() @ matrix).mT if layout.has_projection else None
-        return Encoder(matrix, basis.importance, projection)
+        return Encoder(matrix, basis.importance, projection, back=back)
 
     def quantize(self, layout: Layout, z: Tensor, encoder: Encoder) -> Tensor:
         """Transformed vectors [batch, heads, tokens, padded] to their words [batch, heads, tokens, rows]."""

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from turboquant_hf.format.bases import Basis, Encoder
+from turboquant_hf.format.bases import Encoder
 from turboquant_hf.format.layout import PAGE, Layout
 from turboquant_hf.format.moments import SHRINKAGE, Moment, Sample, page_covariance, toward_diagonal
 
@@ -31,14 +31,15 @@ def are_scarce(queries: Sample) -> Tensor:
     return (count > 0) & (count < _FEWEST_QUERIES)
 
 
-def _misfit(layout: Layout, basis: Basis, encoder: Encoder, tokens: Tensor, queries: Tensor | None) -> Tensor:
+def _misfit(layout: Layout, encoder: Encoder, tokens: Tensor, queries: Tensor | None) -> Tensor:
     """[batch, heads]: the variance that rounding in a basis would add to logits, over the variance that they have.
 
     Every coordinate is taken at one width, and the unit is the codes' relative squared error, so bits do not enter.
     `tokens` is a covariance, and `queries` the second moment of scaled queries. Without it, directions matter alike.
     """
-    into, back = encoder.matrix[..., : layout.width, :], layout.method.unit_basis(layout, basis)[..., : layout.width]
-    variances = basis.importance.sqrt()  # which the basis has taken out of each group
+    assert encoder.back is not None
+    into, back = encoder.matrix[..., : layout.width, :], encoder.back[..., : layout.width]
+    variances = encoder.importance.sqrt()  # which the basis has taken out of each group
     size = ((tokens @ into * into).sum(2) * variances).mean(2)
     noise = size * (((back if queries is None else back @ queries) * back).sum(3) / variances).sum(2)
     if queries is None:
@@ -47,8 +48,8 @@ def _misfit(layout: Layout, basis: Basis, encoder: Encoder, tokens: Tensor, quer
     return noise / (1 + (toward_diagonal(tokens, SHRINKAGE) * toward_diagonal(queries, SHRINKAGE)).sum((2, 3)))
 
 
-def misfits(layout: Layout, basis: Basis, encoder: Encoder, tokens: Sample, queries: Sample | None) -> Tensor:
+def misfits(layout: Layout, encoder: Encoder, tokens: Sample, queries: Sample | None) -> Tensor:
     """[batch]: the rows whose bases do not suit their next pages."""
     moments = page_covariance(tokens, _MOST_TOKENS).matrix, Moment.of(queries).matrix if queries else None
-    fresh = basis.importance.sqrt().mean(2).square().mean(1)
-    return _misfit(layout, basis, encoder, *moments).mean(1) > _WORSENING * fresh
+    fresh = encoder.importance.sqrt().mean(2).square().mean(1)
+    return _misfit(layout, encoder, *moments).mean(1) > _WORSENING * fresh

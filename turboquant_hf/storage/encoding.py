@@ -35,9 +35,9 @@ def _stacked(blocks: Sequence[Block | None]) -> Tensor:
 class Encoding:
     def __init__(self, jobs: Sequence[Job], tails: Tails) -> None:
         self.jobs, self.tails, self.start, self.layer = jobs, tails, jobs[0].row.history.end, jobs[0].layer
-        self._encoders: dict[tuple[object, ...], tuple[Basis, Encoder]] = {}
+        self._encoders: dict[tuple[object, ...], Encoder] = {}
 
-    def encoder(self, side: int, layout: Layout, segments: Sequence[Segment[Block]]) -> tuple[Basis, Encoder]:
+    def encoder(self, side: int, layout: Layout, segments: Sequence[Segment[Block]]) -> Encoder:
         """For segments whose bases are all of one shape, or all the plain rotation."""
         frames = [segment.frames[side] for segment in segments]
         if (key := tuple(frames) if frames[0].basis else (layout,)) not in self._encoders:
@@ -47,7 +47,7 @@ class Encoding:
                 )
             else:
                 basis = Basis(*(x[None] for x in plain_basis(layout, self.layer.geometry.seed, self.layer.device)))
-            self._encoders[key] = basis, encoder_for(layout, basis, max(x.page_rows[side] for x in segments))
+            self._encoders[key] = encoder_for(layout, basis, max(x.page_rows[side] for x in segments))
         return self._encoders[key]
 
     def _allocate(self, piece: Piece) -> list[Run[Block]]:
@@ -91,7 +91,7 @@ class Encoding:
         vectors, kept = self._of_jobs(self.tails.recent(side, start, stop), pieces), start % PAGE
         vectors = pad(vectors, (0, 0, kept, 0)) if kept else vectors
         means = self._means(side, layout, pieces, vectors, is_typical[:, start - self.start : stop - self.start])
-        encoder = self.encoder(side, layout, [piece.segment for piece in pieces])[1]
+        encoder = self.encoder(side, layout, [piece.segment for piece in pieces])
         words = self.layer.backend.encode(layout, vectors, means, encoder)
         for index, piece in enumerate(pieces if kept else ()):  # A token is packed once.
             if earlier := piece.unfinished and piece.unfinished.codes[side]:

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import groupby
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES, pages_for
 from turboquant_hf.format.moments import Sample
@@ -27,7 +29,7 @@ _PROMPT_QUERIES = 1024
 
 class Packer(Batch):
     def __init__(self, jobs: Sequence[Job], seen: Observation | None) -> None:
-        super().__init__(jobs)
+        super().__init__(jobs := sorted(jobs, key=_coding))
         self.layer, self.length = jobs[0].layer, jobs[0].length  # what the layers agree in is read from the first
         self.prompt_tokens = seen.tokens if seen else 0
         self.seen = seen if seen and seen.queries is not None else None
@@ -50,18 +52,28 @@ class Packer(Batch):
         tails, whole = self.tails, pages_for(self.start) * PAGE
         waiting = (tails.recent(side, self.start, self.length) for side in (KEYS, VALUES))
         marks = visibility.settled(tails.marks(self.start, self.length), waiting)
-        (misfits, are_scarce), segments = marks.new_zeros(2, len(marks)), [job.row.history.segment for job in self.jobs]
-        sides = (KEYS, VALUES) if self.layer.geometry.is_allotted else (KEYS,) if self.layer.is_adaptive else ()
-        for side in sides if segments[0] and whole < self.end else ():
-            layout = self.layer.geometry.layouts[side]
+        findings = pad(marks, (0, 2))
+        if self.layer.is_adaptive and self.jobs[0].row.history.segment and whole < self.end:
             is_seen = marks[:, whole - self.start : self.end - self.start] == SEEN
-            tokens = Sample(tails.recent(side, whole, self.end), is_seen)
-            sample = self._queries(_PROMPT_QUERIES, spread=True) if side == KEYS else None
-            fitted = self.encoding.encoder(side, layout, [*filter(None, segments)])
-            misfits |= refitting.misfits(layout, *fitted, tokens, sample)
+            sample = self._queries(_PROMPT_QUERIES, spread=True)
             if sample:
-                are_scarce |= refitting.are_scarce(sample)
-        return torch.cat([marks, misfits[:, None], are_scarce[:, None]], 1)
+                findings[:, -1] = refitting.are_scarce(sample)
+            for _, alike in groupby(range(len(self.jobs)), lambda index: _coding(self.jobs[index])):
+                own = slice((indices := list(alike))[0], indices[-1] + 1)
+                findings[own, -2] = self._misfits(own, whole, is_seen, sample)
+        return findings
+
+    def _misfits(self, own: slice, start: int, is_seen: Tensor, sample: Sample | None) -> Tensor:
+        """For some jobs that are coded alike."""
+        geometry, segments = self.jobs[own.start].layer.geometry, [job.row.history.segment for job in self.jobs[own]]
+
+        def judged(side: int, queries: Sample | None) -> Tensor:
+            fitted = self.encoding.encoder(side, layout := geometry.layouts[side], [*filter(None, segments)])
+            tokens = Sample(self.tails.recent(side, start, self.end)[own], is_seen[own])
+            return refitting.misfits(layout, fitted, tokens, queries)
+
+        misfits = judged(KEYS, sample and Sample(*(x[own] for x in sample)))
+        return misfits | judged(VALUES, None) if geometry.is_allotted else misfits
 
     def _situation(self, job: Job, findings: np.ndarray) -> Situation:
         history, settings = job.row.history, job.layer.settings
@@ -166,12 +178,16 @@ class Packer(Batch):
         return pins, {side: pinning.gather(self._candidates(side, positions), pins.sources) for side in sides}
 
 
+def _coding(job: Job) -> tuple[tuple[str, bool], ...]:
+    return tuple((layout.method.name, layout.sketch) for layout in job.layer.geometry.layouts)
+
+
 def _likeness(job: Job) -> Hashable:
-    """Bits may differ, so that a tuned recipe's layers are packed together too."""
-    layer, settings = job.layer, job.layer.settings
-    methods = tuple((layout.method, layout.sketch) for layout in layer.geometry.layouts)
-    recipe = (settings.recipe.window, settings.recipe.pinned, settings.recipe.seed)
-    return methods, recipe, settings.has_queries, settings.is_blind, bool(job.row.history.segment)
+    """Bits and methods may differ, so that a tuned recipe's layers are packed together too."""
+    layer, settings, recipe = job.layer, job.layer.settings, job.layer.settings.recipe
+    pins = pinning.count(recipe, schedule.packing_end(recipe, job.length), 0)
+    shown = (settings.has_queries, settings.is_blind)
+    return layer.is_adaptive, recipe.window, pins, recipe.seed, shown, bool(job.row.history.segment)
 
 
 def pack(layers: Sequence[Sequences], seen: Observation | None = None) -> None:
