@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from turboquant_hf.format.bases import plain_basis
@@ -12,7 +13,7 @@ from turboquant_hf.kernels.backend import Backend, backend_for
 from turboquant_hf.kernels.tables import PAGE_WORDS, ROW_WORDS, SPLIT_WORDS, Extent, Geometry, Tables
 from turboquant_hf.policy import allotting, pinning, refitting, schedule
 from turboquant_hf.recipe import Recipe
-from turboquant_hf.storage.pool import Commons, PagePool, Reserve, rows_for
+from turboquant_hf.storage.pool import Commons, PagePool, Reserve, bookkeeping, rows_for
 from turboquant_hf.storage.rows import Row, memory_of, table_of
 from turboquant_hf.storage.tails import Form, TailShape
 
@@ -88,14 +89,24 @@ class Sizes(NamedTuple):
         return Tables(table, lengths, self.geometry, extent, [], True)
 
 
-def publish(fixed: Tables, rows: Sequence[Row], backend: Backend, split_pages: int, max_length: int) -> None:
-    """Rewrite the table where it is. Splits get longer than the back end would like, if they would not fit."""
+def new_table(fixed: Tables, rows: Sequence[Row], backend: Backend, split_pages: int, max_length: int) -> np.ndarray:
+    """What to `publish`. Splits get longer than the back end would like, if they would not fit."""
     geometry, extent, device = fixed.geometry, fixed.extent, fixed.table.device
     spare = extent.splits - sum(len(row.history.stretches) for row in rows)
     if extent.splits < extent.rows * extent.pages:
         split_pages = max(split_pages, -(-sum(row.history.pages for row in rows) // max(spare, 1)))
     table, _ = table_of(rows, geometry, device, split_pages, max_length, extent)
-    fixed.table[: len(table)].copy_(table, non_blocking=True)
     # A replay reads what it was recorded with, which must therefore have all that later tables will point at.
     memory = [*memory_of(rows, geometry, device), *([] if backend.FOLLOWS_ADDRESSES else geometry.constants(device))]
     fixed.memory = list({tensor.data_ptr(): tensor for tensor in memory}.values())
+    return table
+
+
+def publish(tables: dict[Tables, np.ndarray]) -> None:
+    """Rewrite fixed tables where they are, with one upload for each device."""
+    for device in {fixed.table.device for fixed in tables}:
+        own = {fixed: words for fixed, words in tables.items() if fixed.table.device == device}
+        with bookkeeping(device):
+            joined = torch.from_numpy(np.concatenate([*own.values()])).to(device, non_blocking=True)
+            targets = [fixed.table[: len(words)] for fixed, words in own.items()]
+            torch._foreach_copy_(targets, joined.split([len(target) for target in targets]))

@@ -88,7 +88,7 @@ def table_of(
     split_pages: int,
     longest: int,
     room: Extent | None = None,
-) -> tuple[Tensor, Extent]:
+) -> tuple[np.ndarray, Extent]:
     """The table, on the host, with splits of at most `split_pages`. It has the `room` given, or just what it needs."""
     counts = [[-(-pages // split_pages) for _, pages in row.history.stretches] for row in rows]
     totals = [sum(each) for each in counts]
@@ -119,4 +119,4 @@ def table_of(
                 entries["codes"][page : page + pages, side] = blank_page(layout, device).data_ptr() if layout else 0
             done, page = done + count, page + pages
         at += PAGE_WORDS * page
-    return torch.from_numpy(table), extent
+    return table, extent

@@ -92,7 +92,13 @@ class Sequences:
             table, extent = table_of(rows, self.geometry, self.device, self._split_pages(), ENDLESS)
             memory = memory_of(rows, self.geometry, self.device)
             return Tables(
-                table.to(self.device, non_blocking=True), lengths, self.geometry, extent, memory, False, [*rows]
+                torch.from_numpy(table).to(self.device, non_blocking=True),
+                lengths,
+                self.geometry,
+                extent,
+                memory,
+                False,
+                [*rows],
             )
 
     @property
@@ -112,13 +118,18 @@ class Sequences:
         """Follow a change of `rows`, or of their lengths."""
         if lengths is not None and list(lengths) != self.lengths:
             self._set_lengths(lengths)
-        self._tables = None
-        self._schedule()
-        if self.fixed:
-            with bookkeeping(self.device):
-                reserving.publish(
-                    self.fixed, self.rows, self.backend, self._split_pages(), self.settings.max_length or 0
-                )
+        self.all_changed([self])
+
+    @staticmethod
+    def all_changed(layers: Sequence["Sequences"]) -> None:
+        tables = {}
+        for layer in layers:
+            layer._tables = None
+            layer._schedule()
+            if layer.fixed:
+                limits = (layer._split_pages(), layer.settings.max_length or 0)
+                tables[layer.fixed] = reserving.new_table(layer.fixed, layer.rows, layer.backend, *limits)
+        reserving.publish(tables)
 
     def _set_lengths(self, lengths: Sequence[int]) -> None:
         self.count(lengths)

@@ -60,8 +60,7 @@ def upkeep(layers: Sequence[Sequences], tokens: int | Sequence[int] = 0) -> None
             pack(layers)
             _tidy(layers, tokens)
     finally:
-        for layer in layers:
-            layer.changed()
+        Sequences.all_changed(layers)
 
 
 def _mark(layer: Sequences, seen: Observation) -> None:
