@@ -30,7 +30,8 @@ def unpack_codes(words: Tensor, bits: int) -> Tensor:
     places = torch.arange(CHUNK, device=words.device) * bits
     low = words.unflatten(-1, (-1, bits)).int() & 0xFFFF
     pairs = low | (low.roll(-1, -1) << 16)
-    return ((pairs[..., places // 16] >> (places % 16).int()) & (2**bits - 1)).flatten(-2)
+    starts = pairs.gather(-1, (places // 16).expand(*pairs.shape[:-1], CHUNK))
+    return starts.bitwise_right_shift_((places % 16).int()).bitwise_and_(2**bits - 1).flatten(-2)
 
 
 def quantize(layout: Layout, z: Tensor, encoder: Encoder) -> Tensor:

@@ -48,13 +48,20 @@ def angle_codes(x: Tensor, bits: int) -> Tensor:
     return torch.nn.functional.pad(codes, (0, 1))
 
 
+def _looked_up(tables: Tensor, codes: Tensor) -> Tensor:
+    """Each coordinate in its own row of `tables`."""
+    starts = torch.arange(0, tables.numel(), tables.shape[1], dtype=torch.int32, device=codes.device)
+    return tables.flatten().index_select(0, (codes + starts).flatten()).view(codes.shape)
+
+
 def directions(codes: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     """The unit vectors that `angle_codes` stand for."""
     levels = _codebooks(codes.shape[-1], bits, dtype, codes.device)
-    index = codes[..., :-1] + torch.arange(len(levels), device=codes.device) * 2**bits
-    sines = torch.nn.functional.pad(levels.sin().flatten()[index], (1, 0), value=1.0)
-    cosines = torch.nn.functional.pad(levels.cos().flatten()[index], (0, 1), value=1.0)
-    return sines * cosines.flip(-1).cumprod(-1).flip(-1)
+    # The last code is unused, and stands for a right angle before the first and none after the last.
+    sines = torch.cat([levels.new_ones(1, 2**bits), levels.sin()])
+    cosines = torch.cat([levels.new_ones(1, 2**bits), levels.cos().flip(0)])
+    sines, cosines = _looked_up(sines, codes.roll(1, -1)), _looked_up(cosines, codes.flip(-1))
+    return sines * cosines.cumprod(-1).flip(-1)
 
 
 class Polar(Method):
