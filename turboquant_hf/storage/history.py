@@ -65,8 +65,8 @@ class Run(Generic[T]):
         return Run(segment, pages, codes, means)
 
     @cached_property
-    def entries(self: "Run[Block]") -> np.ndarray:
-        """[pages, 2] of ENTRY. Codes that are not stored have the address 0."""
+    def entries(self: "Run[Block]") -> bytes:
+        """[pages, 2] of ENTRY, in an object that stays off the C heap. Codes that are not stored have the address 0."""
         entries = np.zeros((self.pages, 2), ENTRY)
         for side, frame in enumerate(self.segment.frames):
             for name, block in (("codes", self.codes[side]), ("mean", self.means[side])):
@@ -75,7 +75,7 @@ class Run(Generic[T]):
                     entries[name][:, side] = range(block.address, block.address + self.pages * page_bytes, page_bytes)
             if frame.mean:
                 entries["mean"][:, side] = frame.mean.address
-        return entries
+        return entries.tobytes()
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +102,7 @@ class History(Generic[T]):
 
     @cached_property
     def entries(self: "History[Block]") -> np.ndarray:
-        return np.concatenate([run.entries.view(np.int64) for run in self.runs]).view(ENTRY)
+        return np.frombuffer(b"".join(run.entries for run in self.runs), ENTRY).reshape(-1, 2)
 
     @cached_property
     def slabs(self: "History[Block]") -> set[Slab]:

@@ -35,22 +35,29 @@ def rows_for(shape: Sequence[int], dtype: torch.dtype) -> int:
     return -(-math.prod(shape) * dtype.itemsize // ROW_BYTES)
 
 
-def _mapped(nbytes: int) -> Tensor:
+def _mapped(nbytes: int) -> mmap.mmap:
     """Taking all its pages at once is several times faster than a fault for each."""
     try:
-        memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+        return mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
     except OSError as error:
         raise MemoryError(f"could not map {nbytes:,} bytes for the cache") from error
-    return torch.frombuffer(memory, dtype=torch.int16)
 
 
 class Slab:
     def __init__(self, rows: int, device: torch.device, is_brief: bool = True) -> None:
         # On glibc's heap, it would settle between a prompt's temporaries, and keep the holes resident.
         if not is_brief and device.type == "cpu" and sys.platform == "linux" and rows * ROW_BYTES >= _LEAST_MAPPED:
-            self.words = _mapped(rows * ROW_BYTES)
+            self.memory: mmap.mmap | Tensor = _mapped(rows * ROW_BYTES)
         else:
-            self.words = torch.empty(max(rows, 1) * PAGE, dtype=torch.int16, device=device)
+            self.memory = torch.empty(max(rows, 1) * PAGE, dtype=torch.int16, device=device)
+
+    @property
+    def words(self) -> Tensor:
+        """Even a tensor's few hundred bytes of bookkeeping would keep a hole open, so a mapping's is not kept."""
+        if isinstance(self.memory, Tensor):
+            return self.memory
+        with torch.inference_mode(False):
+            return torch.frombuffer(self.memory, dtype=torch.int16)
 
     def release(self, start: int, rows: int) -> None:
         """Nothing: it was made for a few blocks that live and die together."""

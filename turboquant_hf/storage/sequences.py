@@ -350,7 +350,7 @@ class Sequences:
         with bookkeeping(device):
             moved = [slab.words.to(device, non_blocking=device.type == "cuda") for slab in slabs]
         for slab, words in zip(slabs, moved, strict=True):
-            slab.words = words
+            slab.memory = words
         histories = mapped([row.history for row in self.rows], list)  # which forgets their addresses
         self.rows = [row._replace(history=history) for row, history in zip(self.rows, histories, strict=True)]
         self.pool.device, self._lengths = device, None
