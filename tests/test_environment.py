@@ -271,7 +271,7 @@ def test_offloaded_slabs_move_under_a_call_that_is_still_attending():
     pair, layer = cache.update(vectors[:, :, -1:], vectors[:, :, -1:], 0), cache.layers[0]
     before = layer.keys.clone()
     for slab in [layer.sequences.rows[0].tail.block.slab, *layer.sequences.rows[0].history.slabs]:
-        slab.words = slab.words.clone()  # as another device would
+        slab.memory = slab.words.clone()  # as another device would
     layer.sequences.move(torch.device(DEVICE), is_offloading=True)
     assert torch.equal(pair[0] + 0, before)
     del pair

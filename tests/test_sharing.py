@@ -78,7 +78,7 @@ def test_no_sharer_changes_another_and_pages_go_with_their_last_user():
     for each in (cropped, grown):
         decode(each, 300)
     assert torch.equal(cache.layers[0].keys, before)
-    slabs = [weakref.ref(run.codes[0].slab.words) for run in rows(cache)[0].history.runs]
+    slabs = [weakref.ref(run.codes[0].slab.memory) for run in rows(cache)[0].history.runs]
     gc.disable()  # memory must not wait for a collection
     try:
         del cache, each

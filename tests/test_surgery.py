@@ -11,6 +11,7 @@ from transformers import DynamicCache
 
 from turboquant_hf import TurboQuantCache
 from turboquant_hf.hf.running import CACHE_KEYWORD
+from turboquant_hf.storage.upkeep import upkeep
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +130,7 @@ def test_reading_the_report_changes_nothing():
 
 def test_the_report_tells_used_from_reserved(model):
     growing, preallocated = both(model, 2000)[0], both(model, 2000, max_cache_len=50000)[0]
+    upkeep([layer.sequences for layer in growing.layers], 12)  # it makes room for steps only once they come
     rows = preallocated.layer_reports()
     used = sum(row.nbytes - row.reserved_nbytes for row in rows)
     assert used == growing.nbytes < preallocated.nbytes / 10
