@@ -130,13 +130,15 @@ def _coordinates(
 @triton.jit
 def _even_levels(page: tl.tensor, plan: tl.tensor, books: tl.tuple, PIECE: tl.constexpr) -> tl.tensor:
     """Levels plus `EVEN_BIAS`, [chunks, 8, 2, PAIRS, 2]. No width takes a branch, or any arithmetic on floats."""
-    entries = plan + 4 * (tl.arange(0, PIECE.chunks) + PIECE.column // CHUNK)[None, :, None]
-    bits = tl.load(entries + PLAN_BITS).to(tl.uint32)
-    row = tl.load(entries + PLAN_ROW) - tl.load(plan + PLAN_SCALE_ROW)
+    entries = plan + 4 * (tl.arange(0, PIECE.chunks) + PIECE.column // CHUNK)
+    bits = tl.load(entries + PLAN_BITS).to(tl.uint32)[None, :, None]
+    row = tl.load(entries + PLAN_ROW)[None, :, None]
+    page -= tl.load(plan + PLAN_SCALE_ROW) * PAIRS  # from the head's scales back to the start
 
     # Bring each two codes to the bottom of a half word, from the row that they start in and the next.
     start = tl.arange(0, CHUNK // 2)[:, None, None] * 2 * bits
-    words, place = page + ((row + (start >> 4).to(tl.int32)) * PAIRS + tl.arange(0, PAIRS)[None, None, :]), start & 15
+    words = page + tl.arange(0, PAIRS)[None, None, :] + (row + (start >> 4).to(tl.int32)).to(tl.int64) * PAIRS
+    place = start & 15
     is_low = (tl.full((), 0xFFFF, tl.uint32) >> place) * BOTH
     low, high = tl.load(words) >> place, tl.load(words + PAIRS) << (16 - place)
     both = high ^ ((low ^ high) & is_low)
@@ -144,7 +146,9 @@ def _even_levels(page: tl.tensor, plan: tl.tensor, books: tl.tuple, PIECE: tl.co
     # At the top of the mantissa of 1, with half a step below it, a code reads as 1.5 plus its level.
     half_step, lift = tl.full((), 512 * BOTH, tl.uint32) >> bits, 10 - bits
     mask, one = tl.full((), 1024 * BOTH, tl.uint32) - 2 * half_step, half_step + (books.exponent * 15).to(tl.uint32)
-    first, second = ((both << lift) & mask) | one, ((both >> bits << lift) & mask) | one
+    # The second moves left or right by its width, which a 64-bit shift does in one instruction.
+    second = (both.to(tl.uint64) << (lift + 32 - bits).to(tl.uint64) >> 32).to(tl.uint32)
+    first, second = ((both << lift) & mask) | one, (second & mask) | one
     pairs = tl.join(tl.join(_half(first, 0), _half(second, 0)), tl.join(_half(first, 1), _half(second, 1)))
     return tl.permute(pairs, (1, 0, 3, 2, 4))
 
@@ -154,11 +158,13 @@ def levels(tiles: tl.tuple, books: tl.tuple, PIECE: tl.constexpr) -> tl.tensor:
     """A piece's levels over its gain: [chunks * CHUNK, PAGE] in fp16."""
     if PIECE.bits == 0:
         pairs = _even_levels(tiles[0], tiles[1], books, PIECE)
+        # A sum of one term emits nothing. It hides the joins, for which `tl.dot` would shuffle registers.
+        return tl.sum(tl.reshape(pairs, (PIECE.chunks * CHUNK, PAGE, 1)), 2)
     else:
         # The token pair is joined last, so that it stays in the register it was loaded into.
         pairs = tl.join(_coordinates(tiles, books, PIECE, 0, 1, 0), _coordinates(tiles, books, PIECE, 0, 1, 1))
         pairs = tl.permute(tl.reshape(pairs, (tiles[0].shape[0], PAIRS, CHUNK, 2)), (0, 2, 1, 3))
-    return tl.reshape(pairs, (PIECE.chunks * CHUNK, PAGE))
+        return tl.reshape(pairs, (PIECE.chunks * CHUNK, PAGE))
 
 
 @triton.jit

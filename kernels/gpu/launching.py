@@ -53,8 +53,10 @@ class Launcher:
         return [kind(*x) if isinstance(x, tuple) else x for x, kind in zip(args, kinds, strict=False)]
 
     def compile(self, *args: Any) -> Any:
+        # Left to choose, ptxas spills a few registers to fit one more program on a multiprocessor.
+        limit = {"maxnreg": 255} if driver.active.get_current_target().backend == "cuda" else {}
         return self.kernel.warmup(
-            *map(_general, self._named(args)), *self.constants, grid=(1,), num_warps=self.warps, **OPTIONS
+            *map(_general, self._named(args)), *self.constants, grid=(1,), num_warps=self.warps, **OPTIONS, **limit
         )
 
     def __call__(self, grid: tuple[int, ...], *args: Any) -> None:
