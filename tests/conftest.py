@@ -39,17 +39,16 @@ def stores_zeros(monkeypatch):
     """Sabotage: every packed token decodes to zero."""
     from turboquant_hf.storage import encoding, fitting
 
-    write, fitted_segment = encoding.write, fitting.Fitting.segment
+    write, fitted = encoding.write, fitting.Fitting.segments
 
     def without_means(*args):
-        segment = fitted_segment(*args)
-        for frame in segment.frames:
-            if frame.mean:
-                frame.mean.tensor.zero_()
-        return segment
+        segments = fitted(*args)
+        for mean in (frame.mean for segment in segments for frame in segment.frames if frame.mean):
+            mean.tensor.zero_()
+        return segments
 
     monkeypatch.setattr(encoding, "write", lambda blocks, tensors: write(blocks, [x * 0 for x in tensors]))
-    monkeypatch.setattr(fitting.Fitting, "segment", without_means)
+    monkeypatch.setattr(fitting.Fitting, "segments", without_means)
 
 
 def pretrained(name):

@@ -135,3 +135,16 @@ def test_a_later_bits_replaces_stated_widths(tmp_path):
     (tmp_path / "child.yaml").write_text("extends: base.yaml\nbits: 2\nlayers: {1: {bits: 3}}")
     layers = [Recipe.load(tmp_path / "child.yaml").for_layer(index) for index in range(2)]
     assert [(layer.is_allotted, layer.bits) for layer in layers] == [(True, 2), (True, 3)]
+
+
+@pytest.mark.parametrize("width", [64, 80, 128])
+@pytest.mark.parametrize("recipe", ["default", "extreme", Recipe(3, 3)], ids=["default", "extreme", "stated"])
+def test_one_repeated_token_leaves_a_basis_that_can_be_inverted(recipe, width):
+    """RoPE turns a quarter of the channels, most of them slowly, and the rest never change."""
+    rates = 1e4 ** -torch.linspace(0, 1, width // 8, device=DEVICE)
+    turns = torch.polar(torch.ones_like(rates), torch.arange(701, device=DEVICE)[:, None] * rates)
+    keys, values, queries = (randn(3, 1, 16, 1, width) * randn(width).exp()).repeat(1, 1, 1, 701, 1)
+    for vectors in (keys, queries):
+        torch.view_as_complex(vectors[..., : width // 4].unflatten(3, (-1, 2))).mul_(turns)
+    found, cache = loss(recipe, keys, values, queries)
+    assert found < 0.01 and error(cache.layers[0].keys, keys) < 0.5

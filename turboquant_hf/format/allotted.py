@@ -8,6 +8,7 @@ the row after the one that a code starts in.
 """
 
 from functools import cache
+from itertools import groupby
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -24,6 +25,8 @@ from turboquant_hf.format.method import Method
 BITS, ROW, SCALE_ROW, TABLE = range(4)
 # For `Spectrum.of`.
 TRUST = 0.9
+# Of a stored basis. Its factors are rounded too, which may add one.
+_LARGEST_ENTRY = 126
 
 
 class Record(NamedTuple):
@@ -132,21 +135,38 @@ def page_rows(widths: np.ndarray) -> int:
 
 
 def plan_for(widths: np.ndarray) -> Tensor:
-    """From [heads, chunks] of bits, widest first. A dropped chunk points at its head's last row of codes."""
-    sizes = np.pad(widths, ((0, 0), (0, 1)), constant_values=1)
-    starts = sizes.cumsum().reshape(sizes.shape) - sizes
-    rows, scale_rows = starts[:, :-1] - (widths == 0), np.broadcast_to(starts[:, -1:], widths.shape)
+    """From [..., heads, chunks] of bits, widest first. A dropped chunk points at its head's last row of codes."""
+    sizes = np.concatenate([widths, np.ones_like(widths[..., :1])], -1)
+    starts = sizes.reshape(*sizes.shape[:-2], -1).cumsum(-1).reshape(sizes.shape) - sizes
+    rows, scale_rows = starts[..., :-1] - (widths == 0), np.broadcast_to(starts[..., -1:], widths.shape)
     return torch.from_numpy(np.stack([widths, rows, scale_rows, np.maximum(2**widths - 2, 0)], -1).astype(np.int32))
 
 
+def _invertible(matrices: Tensor) -> Tensor:
+    """Changed as little as will let them survive rounding to integers. Those fitted to one repeated token would not.
+
+    Rounding moves a singular value by up to about 0.6 times the root of the size, so none may be under twice that.
+    """
+    least = 1.2 * (size := matrices.shape[-1]) ** 0.5
+    margin = matrices.mT @ matrices - least**2 * torch.eye(size, device=matrices.device, dtype=matrices.dtype)
+    if len(frail := matrices[is_frail := torch.linalg.cholesky_ex(margin).info > 0]):
+        left, values, right = torch.linalg.svd(frail)
+        matrices[is_frail] = left * values.clamp_min(least)[:, None] @ right
+    return matrices
+
+
 def fitted_basis(spectrum: Spectrum, widths: np.ndarray, seed: int) -> Basis:
-    """Chunks of one width are a group, which is rotated together."""
-    device, sizes = spectrum.basis.device, [tuple(np.unique(-own, return_counts=True)[1].tolist()) for own in widths]
-    bits = torch.from_numpy(widths).to(device).repeat_interleave(CHUNK, 1)
+    """For widths [rows, heads, chunks]. Chunks of one width are a group, which is rotated together."""
+    device, heads = spectrum.basis.device, widths.reshape(-1, widths.shape[2]).tolist()
+    bits = torch.from_numpy(widths).to(device).repeat_interleave(CHUNK, 2)
     matrix, importance = spectrum.levelled(bits)
-    matrix = torch.stack([rotation(own, seed) for own in sizes]).to(device) @ matrix * _ranges(device)[bits, None]
-    # Channels differ in size by orders of magnitude, and so do groups. Without both, 8 bits are plenty.
-    coordinates = (matrix / matrix.abs().amax(1, keepdim=True)).abs().amax(2).bfloat16()
-    channels = ((matrix / coordinates[..., None]).abs().amax(1) / 126).bfloat16()
-    entries = (matrix / coordinates[..., None] / channels[:, None]).round().to(torch.int8)
+    rotations = torch.stack([rotation([len(list(group)) for _, group in groupby(own)], seed) for own in heads])
+    matrix = rotations.to(device).view(matrix.shape) @ matrix * _ranges(device)[bits, None]
+    # Channels differ in size by orders of magnitude, and so do groups. Without both, 8 bits are nearly always plenty.
+    coordinates = (matrix / matrix.abs().amax(2, keepdim=True)).abs().amax(3).bfloat16()
+    matrix /= coordinates[..., None]
+    sizes = matrix.abs().amax(2, keepdim=True) / _LARGEST_ENTRY
+    matrix = _invertible(matrix / sizes) * sizes
+    channels = (matrix.abs().amax(2) / _LARGEST_ENTRY).bfloat16()
+    entries = (matrix / channels[:, :, None]).round().to(torch.int8)
     return Basis(Record(entries, coordinates, channels, plan_for(widths).to(device)).stored, importance)

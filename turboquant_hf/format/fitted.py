@@ -37,14 +37,14 @@ class Fitted(Method):
 
     def fit(self, layout: Layout, tokens: Sample, queries: Sample | None, seed: int) -> Fit:
         spectrum = Spectrum.of(page_covariance(tokens, MOST_TOKENS), Moment.of(queries) if queries else None)
-        bits = torch.tensor([layout.bits], device="cpu").repeat_interleave(CHUNK, 1).to(tokens.vectors.device)
+        bits = torch.tensor(layout.bits, device="cpu").repeat_interleave(CHUNK).to(tokens.vectors.device)
         matrix, importance = spectrum.levelled(bits)
-        return Fit(basis=Basis(finished(layout, matrix, seed), importance))
+        return Fit(basis=Basis(finished(layout, matrix[0], seed), importance[0]))
 
 
 def _support(moment: Moment) -> Tensor:
     """Near 1 for a moment of many vectors."""
-    return moment.samples[0, 0] / (moment.samples[0, 0] + 2 * moment.matrix.shape[3])
+    return moment.samples[..., 0] / (moment.samples[..., 0] + 2 * moment.matrix.shape[3])
 
 
 class Spectrum(NamedTuple):
@@ -54,51 +54,50 @@ class Spectrum(NamedTuple):
     the size of keys against that of queries. Without queries, and for values, A is the identity.
     """
 
-    basis: Tensor  # [heads, padded, padded]: the way out of them
-    variances: Tensor  # [heads, padded]: their own, and the queries' in them: about the root of L
-    signal: Tensor  # [heads, 1]: the logits' variance in those units. It is the sum of L, unless much cancels.
+    basis: Tensor  # [rows, heads, padded, padded]: the way out of them
+    variances: Tensor  # [rows, heads, padded]: their own, and the queries' in them: about the root of L
+    signal: Tensor  # [rows, heads, 1]: the logits' variance in those units. It is the sum of L, unless much cancels.
 
     @classmethod
     def of(cls, covariance: Moment, queries: Moment | None, trust: float = 0) -> Self:
-        """For one row. `trust` is how far the moments are believed over their shrunken forms, in sizing coordinates."""
+        """`trust` is how far the moments are believed over their shrunken forms, in sizing coordinates."""
         device, width = covariance.matrix.device, covariance.matrix.shape[3]
         solver = device if device.type == "cuda" else torch.device("cpu")  # not every device has float64
-        tokens, shrunk = (x[0].to(solver).double() for x in (covariance.normalised(), covariance.conditioned()))
-        root = metric = torch.eye(width, device=solver, dtype=torch.float64)
+        tokens, shrunk = (x.to(solver) for x in (covariance.normalised(), covariance.conditioned()))
         if queries:
-            metric = queries.normalised()[0].to(solver).double()
-            root = torch.linalg.cholesky_ex(queries.conditioned()[0].to(solver).double()).L
-        spectrum, directions = torch.linalg.eigh(root.mT @ shrunk @ root)
-        into, back = root @ directions, torch.linalg.solve_triangular(root, directions.mT, upper=False, left=False)
+            # Huge keys meet tiny queries, and the other way round, so much of these products cancels.
+            tokens, shrunk, metric = tokens.double(), shrunk.double(), queries.normalised().to(solver).double()
+            root = torch.linalg.cholesky_ex(queries.conditioned().to(solver).double()).L
+            spectrum, directions = torch.linalg.eigh(root.mT @ shrunk @ root)
+            into, back = root @ directions, torch.linalg.solve_triangular(root, directions.mT, upper=False, left=False)
+            reaches, signal = (back @ metric * back).sum(3).clamp_min(0), (tokens * metric).sum((2, 3))
+            reaches = 1 + (reaches - 1) * trust * _support(queries).to(reaches)
+        else:
+            spectrum, into = torch.linalg.eigh(shrunk)
+            back, reaches, signal = into.mT, torch.ones_like(spectrum), tokens.diagonal(dim1=2, dim2=3).sum(2)
 
         # Shrinking gives sound directions, but can overstate their sizes many times. That misleads an allotment.
-        sizes = torch.lerp(spectrum, (tokens @ into * into).sum(1), trust * _support(covariance).to(spectrum))
-        sizes = sizes.clamp_min(1e-14 * spectrum[:, -1:])
-        reaches = torch.ones_like(sizes)
-        if queries:
-            reaches = torch.lerp(
-                reaches, (back @ metric * back).sum(2).clamp_min(0), trust * _support(queries).to(spectrum)
-            )
-        products, order = (sizes * reaches).sort(1, descending=True)
-        basis = (back * (sizes / reaches / products[:, :1])[..., None] ** 0.25).take_along_dim(order[..., None], 1)
-        signal = (tokens * metric).sum((1, 2))[:, None].clamp_min(1e-6 * products[:, :1]) / products[:, :1]
+        sizes = torch.lerp(spectrum, (tokens @ into * into).sum(2), trust * _support(covariance).to(spectrum))
+        sizes = sizes.clamp_min(torch.finfo(sizes.dtype).eps * spectrum[..., -1:])
+        products, order = (sizes * reaches).sort(2, descending=True)
+        largest = products[..., :1]
+        basis = (back * (sizes / reaches / largest)[..., None] ** 0.25).take_along_dim(order[..., None], 2)
 
         # Channels that pad the width are always zero, and only keep the basis square.
         spare = padded(width) - width
         basis = torch.nn.functional.pad(basis, (0, spare, 0, spare))
-        basis.diagonal(dim1=1, dim2=2)[..., width:] = 1
-        variances = torch.nn.functional.pad((products / products[:, :1]).sqrt(), (0, spare))
-        return cls(*(x.float().to(device) for x in (basis, variances, signal)))
+        basis.diagonal(dim1=2, dim2=3)[..., width:] = 1
+        variances = torch.nn.functional.pad((products / largest).sqrt(), (0, spare))
+        return cls(*(x.float().to(device) for x in (basis, variances, (signal[..., None] / largest).clamp_min(1e-6))))
 
     @property
     def chunk_importance(self) -> Tensor:
-        """[heads, chunks]: what noise as large as a chunk would add to a head's variance, as a share of that."""
-        return CHUNK * self.variances.unflatten(1, (-1, CHUNK)).mean(2).square() / self.signal
+        """[rows, heads, chunks]: what noise as large as a chunk would add to a head's variance, as a share of that."""
+        return CHUNK * self.variances.unflatten(2, (-1, CHUNK)).mean(3).square() / self.signal
 
     def levelled(self, bits: Tensor) -> tuple[Tensor, Tensor]:
         """The basis with each group of equal `bits` at one variance, since they share a scale; and `importance`."""
-        is_peer = (bits[:, :, None] == bits[:, None]).float()
-        variances = (is_peer @ self.variances[..., None])[..., 0] / is_peer.sum(2)
-        return self.basis * variances.sqrt()[..., None], variances.square() / self.variances.square().mean(
-            1, keepdim=True
-        )
+        is_peer = (bits[..., None] == bits[..., None, :]).float()
+        variances = (is_peer @ self.variances[..., None])[..., 0] / is_peer.sum(-1)
+        importance = variances.square() / self.variances.square().mean(2, keepdim=True)
+        return self.basis * variances.sqrt()[..., None], importance

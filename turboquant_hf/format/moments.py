@@ -19,6 +19,9 @@ class Sample(NamedTuple):
     vectors: Tensor  # [batch, heads, n, width]
     valid: Tensor  # [batch, n]: which of them count
 
+    def rows(self, which: slice) -> "Sample":
+        return Sample(self.vectors[which], self.valid[which])
+
 
 class Moment(NamedTuple):
     """The mean of x x^T over some vectors."""

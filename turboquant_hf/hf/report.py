@@ -56,7 +56,7 @@ def _bits(sequences: Sequences, side: int) -> float:
     if not layout.method.is_allotted:
         return 16 * layout.groups[0].scale_row / width
     coded = [each for row in sequences.rows for each in row.history.stretches if not each[0].is_blank]
-    rows = sum(pages * (segment.page_rows[side] - heads) for segment, pages in coded)
+    rows = sum(pages * segment.code_rows(side) for segment, pages in coded)
     return 16 * rows / (heads * width * max(sum(pages for _, pages in coded), 1))
 
 

@@ -42,7 +42,7 @@ def _describe_layer(layer: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
         states |= {f"recurrent.{i}": state for i, state in layer.recurrent_states.items() if state is not None}
         # Configs give these sizes under too many names for a reader to check them there.
         facts["states"] = {name: {"dtype": dtype_name(x.dtype), "shape": x.shape} for name, x in states.items()}
-        tensors |= states
+        tensors |= {name: x.detach().clone() for name, x in states.items()}
     return facts
 
 
@@ -72,10 +72,7 @@ def save(
     for index, layer in enumerate(layers):
         own: dict[str, Tensor] = {}
         header["layers"].append(_describe_layer(layer, own))
-        for name, tensor in own.items():
-            tensors[f"layers.{index}.{name}"] = tensor.detach().to(
-                "cpu", copy=True, memory_format=torch.contiguous_format
-            )
+        tensors |= {f"layers.{index}.{name}": tensor.cpu().contiguous() for name, tensor in own.items()}
     with _replacing(Path(path)) as draft:
         save_file(tensors, draft, {"format": FORMAT, "version": str(VERSION), "cache": json.dumps(header)})
 

@@ -61,11 +61,11 @@ def joined(first: Sample, second: Sample) -> Sample:
     return Sample(torch.cat([first.vectors, second.vectors], 2), torch.cat([first.valid, second.valid], 1))
 
 
-def latest(log: Tensor, length: int, seen: Observation | None, row: int, most: int) -> tuple[Tensor, Tensor]:
-    """What a row's log [heads, size, width] would hold after the call, given room: the vectors and their positions."""
-    own = seen.logged(length, most)[1][row] if seen else log[:, :0]
-    earlier = latest_ordinals(length - (seen.tokens if seen else 0), min(most - own.shape[1], log.shape[1]))
-    both = latest_ordinals(length, len(earlier) + own.shape[1])
+def latest(log: Tensor, length: int, seen: Observation | None, rows: list[int], most: int) -> tuple[Tensor, Tensor]:
+    """What some rows' logs would hold after the call, given room: the vectors and their positions."""
+    own = seen.logged(length, most)[1][rows] if seen else log[:, :, :0]
+    earlier = latest_ordinals(length - (seen.tokens if seen else 0), min(most - own.shape[2], log.shape[2]))
+    both = latest_ordinals(length, len(earlier) + own.shape[2])
     ordinals = torch.arange(both.start, both.stop, device=log.device)
-    vectors = torch.cat([log[:, ordinals[: len(earlier)] % max(log.shape[1], 1)], own], 1)
+    vectors = torch.cat([log[:, :, ordinals[: len(earlier)] % max(log.shape[2], 1)], own], 2)
     return vectors.float(), (ordinals * LOG_SPACING).int()

@@ -15,13 +15,16 @@ _IDLE = 0.1
 
 
 class Tokens(NamedTuple):
-    keys: Tensor  # [heads, n, width]
+    keys: Tensor  # [rows, heads, n, width]
     values: Tensor
-    positions: Tensor  # [heads, n], or -1
+    positions: Tensor  # [rows, heads, n], or -1
 
 
 def _exposure(tokens: Tokens, queries: Tensor, ages: Tensor, spreads: Tensor, window: int, pins: int) -> Tensor:
-    """[heads, 3]: the squared attention on packed tokens, times logits' variance and alone; the outputs' variance."""
+    """[heads, 3]: the squared attention on packed tokens, times logits' variance and alone; the outputs' variance.
+
+    The heads are those of any rows, on one axis.
+    """
     logits = (queries @ tokens.keys.float().mT).masked_fill_(ages < 0, -1e30)
     weights = logits.softmax(2)
     is_real = queries.any(2, keepdim=True) & (ages >= 0).any(2, keepdim=True)
@@ -37,21 +40,22 @@ def _exposure(tokens: Tokens, queries: Tensor, ages: Tensor, spreads: Tensor, wi
 def weights(
     tokens: Tokens, queries: Tensor, positions: Tensor, moments: list[Tensor], reach: int, window: int, pins: int
 ) -> Tensor:
-    """[2, heads]: the variance that noise as large as the keys, or the values, would add to a head's output.
+    """[rows, 2, heads]: the variance that noise as large as the keys, or the values, would add to a head's output.
 
     It is taken over the variance of the layer's outputs, so that layers can be compared. `queries` are scaled, and
     zero where there is none. `moments` are the sides' covariances, and `reach` is the sliding window.
     """
-    spreads, parts = (queries @ moments[0] * queries).sum(2), []
-    step = max(MOST_LOGITS // (queries.shape[1] * tokens.keys.shape[1]), 1)
-    for heads in (slice(first, first + step) for first in range(0, len(queries), step)):
-        own = Tokens(*(x[heads] for x in tokens))
-        ages = positions[:, None] - own.positions.masked_fill(own.positions < 0, 2**30)[:, None]
-        parts.append(_exposure(own, queries[heads], ages.masked_fill_(ages >= reach, -1), spreads[heads], window, pins))
-    exposure = torch.cat(parts)
+    spreads, parts = (queries @ moments[0] * queries).sum(3), []
+    step = max(MOST_LOGITS // (queries.shape[2] * tokens.keys.shape[2]), 1)
+    for *own, own_queries, own_spreads in zip(
+        *(x.flatten(0, 1).split(step) for x in (*tokens, queries, spreads)), strict=True
+    ):
+        ages = positions[:, None] - own[-1].masked_fill(own[-1] < 0, 2**30)[:, None]
+        ages.masked_fill_(ages >= reach, -1)
+        parts.append(_exposure(Tokens(*own), own_queries, ages, own_spreads, window, pins))
+    of_keys, of_values, variance = torch.cat(parts).T.unflatten(1, queries.shape[:2])
     # A head that looks idle may be needed later, and large errors in its logits would wake it.
-    idle = _IDLE * exposure[:, 1].mean()
-    exposure[:, 0] += idle * spreads.sum(1) / queries.any(2).sum(1).clamp_min(1)
-    exposure[:, 1] += idle
-    relative = moments[1].diagonal(dim1=1, dim2=2).sum(1) / exposure[:, 2].mean()
-    return (exposure[:, :2].T * relative).nan_to_num(0, 0, 0).clamp_min(0)
+    idle = _IDLE * of_values.mean(1, keepdim=True)
+    of_keys += idle * spreads.sum(2) / queries.any(3).sum(2).clamp_min(1)
+    relative = moments[1].diagonal(dim1=2, dim2=3).sum(2) / variance.mean(1, keepdim=True)
+    return (torch.stack([of_keys, of_values + idle], 1) * relative[:, None]).nan_to_num(0, 0, 0).clamp_min(0)

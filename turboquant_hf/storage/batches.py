@@ -24,6 +24,11 @@ class Job(NamedTuple):
         return self.layer.rows[self.place]
 
 
+def batch_size(job: Job, words: int) -> int:
+    """For jobs like this one, if each needs so many words or its own tail's."""
+    return max(_MOST_WORDS[job.layer.backend.IS_ASYNCHRONOUS] // max(job.row.tail.block.shape[0], words, 1), 1)
+
+
 def batches(
     jobs: Iterable[Job], key: Callable[[Job], Hashable], words: Callable[[Job], int] | None = None
 ) -> Iterator[list[Job]]:
@@ -32,8 +37,7 @@ def batches(
     for job in jobs:
         alike[job.layer.device, job.layer.backend.NAME, job.length, *job.row.tail[1:], key(job)].append(job)
     for group in alike.values():
-        size = max(group[0].row.tail.block.shape[0], words(group[0]) if words else 0, 1)
-        step = max(_MOST_WORDS[group[0].layer.backend.IS_ASYNCHRONOUS] // size, 1)
+        step = batch_size(group[0], words(group[0]) if words else 0)
         yield from (group[first : first + step] for first in range(0, len(group), step))
 
 

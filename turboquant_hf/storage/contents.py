@@ -22,7 +22,11 @@ class Contents(NamedTuple):
     tally: Tally
 
 
-def contents_of(rows: Sequence[Row], lengths: Sequence[int], device: torch.device) -> list[Contents]:
+def contents_of(
+    rows: Sequence[Row], lengths: Sequence[int], device: torch.device, borrows: bool = False
+) -> list[Contents]:
+    """One who `borrows` gets views of the histories that are on that device, good for as long as the rows are held."""
+
     def copy(tensor: Tensor) -> Tensor:
         return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
 
@@ -34,7 +38,7 @@ def contents_of(rows: Sequence[Row], lengths: Sequence[int], device: torch.devic
             window[:, : shape.pinned(side)].masked_fill_(pins[:, : shape.pinned(side), None] < 0, 0)
         return Parts(keys, values, pins, copy(parts.scores), marks, copy(parts.log))
 
-    histories = mapped([row.history for row in rows], lambda blocks: [copy(block.tensor) for block in blocks])
+    histories = mapped([row.history for row in rows], lambda own: [x.tensor.to(device, copy=not borrows) for x in own])
     own = zip(rows, lengths, histories, strict=True)
     return [Contents(length, row.tail.starts, in_use(row, length), history, row.tally) for row, length, history in own]
 

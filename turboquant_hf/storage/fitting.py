@@ -1,6 +1,6 @@
-"""Opening a segment for one row of a batch: the tokens that its method is shown, and where the result is kept."""
+"""Opening segments: the tokens that a method is shown, and where the result is kept."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from turboquant_hf.format import allotted
+from turboquant_hf.format.bases import Basis
 from turboquant_hf.format.fitted import MOST_TOKENS, Spectrum
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES, pages_for
 from turboquant_hf.format.method import Fit
 from turboquant_hf.format.moments import Moment, Sample, covariance, mean, page_covariance
 from turboquant_hf.kernels import reference
-from turboquant_hf.policy import allotting, pinning, queries, refitting, schedule, sensitivity
+from turboquant_hf.policy import allotting, queries, refitting, sensitivity
 from turboquant_hf.policy.queries import Observation
 from turboquant_hf.policy.visibility import is_same, or_all
 from turboquant_hf.storage.batches import Job
@@ -23,37 +24,62 @@ from turboquant_hf.storage.pool import Block
 from turboquant_hf.storage.tails import Tails
 
 
+def first_token(job: Job) -> int:
+    """A fit reads the latest pages that a query may still see, and packed ones if the waiting tokens are too few."""
+    row, start = job.row, job.row.history.end
+    first = max(min(start, job.length - refitting.FEWEST_KEYS), job.layer.settings.visible_from(job.length))
+    return max(first // PAGE * PAGE, min(pages_for(row.tally.typical_since) * PAGE, start), row.history.first * PAGE)
+
+
+def _frame(job: Job, fit: Fit) -> Frame[Block]:
+    pool = job.layer.pool
+    return Frame(None if fit.mean is None else pool.store([fit.mean])[0], *(pool.store(fit.basis) if fit.basis else ()))
+
+
+def _widths(job: Job, importance: list[np.ndarray], weights: np.ndarray | None) -> np.ndarray:
+    """A row keeps the budget of its first fit, since only then are all layers fitted together."""
+    settings, bits = job.layer.settings, job.layer.settings.recipe.mean_bits
+    worths = allotting.worth(importance, weights, bits, settings.extra_key_bits)
+    if earlier := job.row.history.segment:
+        budget = sum(earlier.code_rows(side) for side in (KEYS, VALUES))
+    elif weights is not None:
+        budget = settings.account.budget(job.place, job.length, worths, bits)
+    else:
+        budget = int(bits * worths[..., 0].size) + settings.extra_key_bits * importance[KEYS].size
+    return allotting.widths(worths, budget)
+
+
 class Fitting:
-    """One job of a batch. `is_real` and `is_typical` are [1, waiting tokens]."""
+    """Jobs of a batch that have one geometry and one `first_token`. The flags are [jobs, waiting tokens]."""
 
-    def __init__(self, job: Job, tails: Tails, is_real: Tensor, is_typical: Tensor, queries: Sample | None) -> None:
-        self.job, self.layer, self.tails, self.queries = job, job.layer, tails, queries
-        row, start = job.row, job.row.history.end
-        # The latest pages that a query may still see, with packed ones if the waiting tokens are too few.
-        first = max(min(start, job.length - refitting.FEWEST_KEYS), job.layer.settings.visible_from(job.length))
-        first = max(first // PAGE * PAGE, min(pages_for(row.tally.typical_since) * PAGE, start))
-        self.start, self.first = start, max(first, row.history.first * PAGE)
-        self.waiting_typical = is_typical
-        self.is_real, self.is_typical = (pad(x, (start - self.first, 0), value=True) for x in (is_real, is_typical))
+    def __init__(
+        self, jobs: Sequence[Job], tails: Tails, is_real: Tensor, is_typical: Tensor, queries: Sample | None
+    ) -> None:
+        self.jobs, self.tails, self.queries, self.waiting_typical = jobs, tails, queries, is_typical
+        self.layer, self.length = jobs[0].layer, jobs[0].length
+        self.start, self.first = jobs[0].row.history.end, first_token(jobs[0])
+        self.is_real, self.is_typical = (pad(x, (self.start - self.first, 0), value=True) for x in (is_real, is_typical))
 
-    def _tokens(self, side: int) -> Tensor:
-        """[1, heads, tokens, width], from `first` on."""
-        row, vectors = self.job.row, self.tails.recent(side, max(self.start, self.first), self.job.length)
-        if self.first >= self.start:
-            return vectors
-        past = vectors.new_zeros(1, vectors.shape[1], self.start - self.first, vectors.shape[3])
+    def _tokens(self, sides: Sequence[int]) -> list[Tensor]:
+        """For each side, [jobs, heads, tokens, width] from `first` on."""
+        waiting = [self.tails.recent(side, max(self.start, self.first), self.length) for side in sides]
+        if self.first >= self.start or not sides:
+            return waiting
+        both = [pad(x, (0, 0, self.start - self.first, 0)) for x in waiting]
         lengths = torch.full((1, 1), self.start, device=self.layer.device)
-        tables = self.layer.tables_for([row._replace(history=row.history.since(self.first))], lengths)
-        # By the reference: for so few tokens, a kernel would not repay its compilation in mid-generation.
-        reference.dequantize(tables, side, self.first, 0, past)
-        return torch.cat([past, vectors], 2)
+        for index, job in enumerate(self.jobs):
+            tables = job.layer.tables_for([job.row._replace(history=job.row.history.since(self.first))], lengths)
+            for side, out in zip(sides, both, strict=True):
+                # By the reference: for so few tokens, a kernel would not repay its compilation in mid-generation.
+                reference.dequantize(tables, side, self.first, 0, out[index, None, :, : self.start - self.first])
+        return both
 
     def _pages(self, vectors: Tensor, skipped: int = 0) -> Sample:
         stop = max(vectors.shape[2] // PAGE, 1) * PAGE
         return Sample(vectors[:, :, skipped:stop], or_all(self.is_typical[:, skipped:stop]))
 
     def _waiting(self, side: int) -> Sample:
-        vectors = self.tails.recent(side, self.start, self.job.length)
+        vectors = self.tails.recent(side, self.start, self.length)
         return Sample(vectors[:, :, -MOST_TOKENS:], or_all(self.waiting_typical[:, -MOST_TOKENS:]))
 
     def _moment(self, vectors: Tensor, measure: Callable[[Sample, int], Moment]) -> Moment:
@@ -64,66 +90,57 @@ class Fitting:
         fresh = measure(self._pages(vectors, packed), MOST_TOKENS)
         return whole._replace(matrix=(whole.matrix + fresh.matrix) / 2)
 
-    def _frame(self, fit: Fit) -> Frame[Block]:
-        pool = self.layer.pool
-        return Frame(
-            None if fit.mean is None else pool.store([fit.mean])[0], *(pool.store(fit.basis) if fit.basis else ())
-        )
-
-    def _at_stated_widths(self, side: int) -> Frame[Block]:
+    def _at_stated_widths(self, side: int) -> Iterable[Frame[Block]]:
         heads, _, _, layout = self.layer.geometry.sides[side]
         if not layout:
-            return Frame()
-        tokens = self._pages(self._tokens(side)) if layout.method.is_adaptive else self._waiting(side)
-        fit = layout.method.fit(layout, tokens, self.queries if side == KEYS else None, self.layer.geometry.seed)
-        if fit.mean is None and not layout.method.is_adaptive:
-            fit = fit._replace(mean=tokens.vectors.new_zeros(heads, layout.padded, dtype=torch.bfloat16))
-        return self._frame(fit)
+            yield from (Frame() for _ in self.jobs)
+            return
+        tokens = self._pages(*self._tokens([side])) if layout.method.is_adaptive else self._waiting(side)
+        for index, job in enumerate(self.jobs):
+            own = slice(index, index + 1)
+            shown = self.queries.rows(own) if self.queries and side == KEYS else None
+            fit = layout.method.fit(layout, tokens.rows(own), shown, self.layer.geometry.seed)
+            if fit.mean is None and not layout.method.is_adaptive:
+                fit = fit._replace(mean=tokens.vectors.new_zeros(heads, layout.padded, dtype=torch.bfloat16))
+            yield _frame(job, fit)
 
     def _weights(self, pair: list[Tensor], moments: list[Moment], seen: Observation | None) -> np.ndarray | None:
-        parts, job, settings = self.tails.parts, self.job, self.layer.settings
-        latest = queries.latest(parts.log[0], job.length, seen, job.place, sensitivity.QUERIES)
+        parts, settings, places = self.tails.parts, self.layer.settings, [job.place for job in self.jobs]
+        latest = queries.latest(parts.log, self.length, seen, places, sensitivity.QUERIES)
         if not (self.queries and len(latest[1])):
             return None
-        own = torch.arange(self.first, job.length, dtype=torch.int32, device=self.layer.device).where(self.is_real, -1)
-        pins = parts.pins[0].where(parts.pins[0] < self.first, -1)
-        positions = torch.cat([pins, own.expand(len(pins), -1)], 1)
-        keys, values = (torch.cat([parts[side][0, :, : pins.shape[1]], x[0]], 1) for side, x in enumerate(pair))
-        is_held = (positions >= 0)[..., None]
-        tokens = sensitivity.Tokens(keys.where(is_held, 0), values.where(is_held, 0), positions)
-        pinned = pinning.count(settings.recipe, schedule.packing_end(settings.recipe, job.length), 0)
-        exact = (settings.sliding_window, settings.recipe.window, pinned)
-        return sensitivity.weights(tokens, *latest, [x.matrix[0] for x in moments], *exact).cpu().numpy()
+        own = torch.arange(self.first, self.length, dtype=torch.int32, device=self.layer.device).where(self.is_real, -1)
+        pins = parts.pins.where(parts.pins < self.first, -1)
+        positions = torch.cat([pins, own[:, None].expand(-1, pins.shape[1], -1)], 2)
+        keys, values = (
+            torch.cat([parts[side][:, :, : pins.shape[2]], x], 2).masked_fill_((positions < 0)[..., None], 0)
+            for side, x in enumerate(pair)
+        )
+        tokens = sensitivity.Tokens(keys, values, positions)
+        exact = (settings.sliding_window, settings.recipe.window, settings.pins(self.length))
+        return sensitivity.weights(tokens, *latest, [x.matrix for x in moments], *exact).cpu().numpy()
 
-    def _budget(self, worths: np.ndarray, is_weighed: bool, key_chunks: int) -> int:
-        """A row keeps the budget of its first fit, since only then are all layers fitted together."""
-        settings, heads = self.layer.settings, len(worths)
-        if earlier := self.job.row.history.segment:
-            return sum(earlier.page_rows) - 2 * heads
-        if is_weighed:
-            return settings.account.budget(self.job.place, self.job.length, worths, settings.recipe.mean_bits)
-        return int(settings.recipe.mean_bits * worths[..., 0].size) + settings.extra_key_bits * heads * key_chunks
-
-    def _allotted(self, seen: Observation | None) -> Segment[Block]:
-        settings, pair = self.layer.settings, [self._tokens(side) for side in (KEYS, VALUES)]
-        centre = mean(*self._waiting(VALUES))
+    def _allotted(self, seen: Observation | None) -> Iterable[Segment[Block]]:
+        pair, centre = self._tokens((KEYS, VALUES)), mean(*self._waiting(VALUES))
         moments = [self._moment(pair[KEYS], page_covariance), self._moment(pair[VALUES], partial(covariance, centre))]
         metrics = (self.queries and Moment.of(self.queries), None)
         spectra = [Spectrum.of(*each, allotted.TRUST) for each in zip(moments, metrics, strict=True)]
         importance, weights = [x.chunk_importance.cpu().numpy() for x in spectra], self._weights(pair, moments, seen)
-        worths = allotting.worth(importance, weights, settings.recipe.mean_bits, settings.extra_key_bits)
-        key_chunks = importance[KEYS].shape[1]
-        widths = np.hsplit(
-            allotting.widths(worths, self._budget(worths, weights is not None, key_chunks)), [key_chunks]
-        )
-        bases = (allotted.fitted_basis(*each, self.layer.geometry.seed) for each in zip(spectra, widths, strict=True))
-        frames = (self._frame(Fit(*each)) for each in zip((None, centre[0]), bases, strict=True))
-        return Segment(tuple(frames), page_rows=tuple(map(allotted.page_rows, widths)))
+        both = [
+            _widths(job, [x[index] for x in importance], None if weights is None else weights[index])
+            for index, job in enumerate(self.jobs)
+        ]
+        widths = np.split(np.stack(both), [importance[KEYS].shape[2]], 2)
+        bases = [allotted.fitted_basis(*each, self.layer.geometry.seed) for each in zip(spectra, widths, strict=True)]
+        for index, job in enumerate(self.jobs):
+            keys, values = (Basis(*(part[index] for part in basis)) for basis in bases)
+            frames = _frame(job, Fit(None, keys)), _frame(job, Fit(centre[index], values))
+            yield Segment(frames, page_rows=tuple(allotted.page_rows(own[index]) for own in widths))
 
-    def segment(self, seen: Observation | None) -> Segment[Block]:
+    def segments(self, seen: Observation | None) -> list[Segment[Block]]:
         if self.layer.geometry.is_allotted:
-            return self._allotted(seen)
-        return Segment(tuple(map(self._at_stated_widths, (KEYS, VALUES))))
+            return list(self._allotted(seen))
+        return [Segment(frames) for frames in zip(*map(self._at_stated_widths, (KEYS, VALUES)), strict=True)]
 
 
 def blank_segments(job: Job, tails: Tails, index: int, hidden: Iterable[range]) -> dict[range, Segment[Block]]:

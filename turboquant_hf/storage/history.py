@@ -42,6 +42,11 @@ class Segment(Generic[T]):
     is_blank: bool = False
     page_rows: tuple[int, ...] = (0, 0)  # for each side, of all heads together, where widths are allotted
 
+    def code_rows(self, side: int) -> int:
+        """Those that are not a head's row of scales."""
+        basis = self.frames[side].basis
+        return self.page_rows[side] - basis.shape[0]  # type: ignore[union-attr]
+
     def page_shape(self, side: int, heads: int, layout: Layout) -> tuple[int, int, int]:
         return (1, self.page_rows[side], PAGE) if layout.method.is_allotted else (heads, layout.rows, PAGE)
 

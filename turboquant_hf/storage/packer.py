@@ -1,7 +1,7 @@
 """Packing: survey the rows that are due, let the policy plan for each, and carry the plans out."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -16,7 +16,7 @@ from turboquant_hf.policy import pinning, planning, queries, refitting, schedule
 from turboquant_hf.policy.planning import Kind, Plan, Situation
 from turboquant_hf.policy.queries import Observation
 from turboquant_hf.storage import fitting
-from turboquant_hf.storage.batches import Batch, Job, batches
+from turboquant_hf.storage.batches import Batch, Job, batch_size, batches
 from turboquant_hf.storage.encoding import Encoding, Piece
 from turboquant_hf.storage.history import History, Run, Segment
 from turboquant_hf.storage.pool import Block
@@ -58,8 +58,7 @@ class Packer(Batch):
             sample = self._queries(_PROMPT_QUERIES, spread=True)
             if sample:
                 findings[:, -1] = refitting.are_scarce(sample)
-            for _, alike in groupby(range(len(self.jobs)), lambda index: _coding(self.jobs[index])):
-                own = slice((indices := list(alike))[0], indices[-1] + 1)
+            for own in _stretches(map(_coding, self.jobs), len(self.jobs)):
                 findings[own, -2] = self._misfits(own, whole, is_seen, sample)
         return findings
 
@@ -72,7 +71,7 @@ class Packer(Batch):
             tokens = Sample(self.tails.recent(side, start, self.end)[own], is_seen[own])
             return refitting.misfits(layout, fitted, tokens, queries)
 
-        misfits = judged(KEYS, sample and Sample(*(x[own] for x in sample)))
+        misfits = judged(KEYS, sample and sample.rows(own))
         return misfits | judged(VALUES, None) if geometry.is_allotted else misfits
 
     def _situation(self, job: Job, findings: np.ndarray) -> Situation:
@@ -126,15 +125,23 @@ class Packer(Batch):
         shape = old._replace(capacities=capacities, pins=pins.positions.shape[2], log_size=log_size)
         self.rewrite(shape, starts, pin, rows)
 
-    def _pieces(self, plans: list[Plan], blanks: list[dict[range, Segment[Block]]], *flags: Tensor) -> Iterator[Piece]:
-        """The plans' pieces, each with its segment, which is fitted here if it is new."""
+    def _segments(self, plans: list[Plan], is_real: Tensor, is_typical: Tensor) -> Iterator[Segment[Block] | None]:
+        """What each job codes its pages in. Jobs keep their order, since layers pass on bits."""
         sample = self._queries(_PROMPT_QUERIES, spread=True) if any(plan.refits for plan in plans) else None
-        for index, (job, plan) in enumerate(zip(self.jobs, plans, strict=True)):
-            history, own = job.row.history, slice(index, index + 1)
-            segment = history.segment
-            if plan.refits:
-                (is_real, is_typical), shown = (x[own] for x in flags), sample and Sample(*(x[own] for x in sample))
-                segment = fitting.Fitting(job, self.tails.row(index), is_real, is_typical, shown).segment(self.seen)
+        pairs = zip(self.jobs, plans, strict=True)
+        kinds = (plan.refits and (job.layer.geometry, fitting.first_token(job)) for job, plan in pairs)
+        # A fit reads packed tokens too, and makes float32 copies of them.
+        words = 2 * refitting.FEWEST_KEYS * sum(form.heads * form.width for form in self.layer.forms)
+        for own in _stretches(kinds, batch_size(self.jobs[0], words)):
+            if plans[own.start].refits:
+                shown = is_real[own], is_typical[own], sample and sample.rows(own)
+                yield from fitting.Fitting(self.jobs[own], self.tails.rows(own), *shown).segments(self.seen)
+            else:
+                yield from (job.row.history.segment for job in self.jobs[own])
+
+    def _pieces(self, plans: list[Plan], blanks: list[dict[range, Segment[Block]]], *flags: Tensor) -> Iterator[Piece]:
+        for index, (plan, segment) in enumerate(zip(plans, self._segments(plans, *flags), strict=True)):
+            history = self.jobs[index].row.history
             for kind, pages in plan.pieces:
                 if kind == Kind.UNFINISHED:
                     yield Piece(index, pages, history.runs[-1].segment, history.runs[-1])
@@ -163,7 +170,7 @@ class Packer(Batch):
         """The new pins, and each packed side's tokens for them."""
         parts, count, device = self.tails.parts, self.end - self.start, self.layer.device
         sinks = max(len(plan.tally.sinks) for plan in plans)
-        if not (wanted := pinning.count(self.layer.settings.recipe, self.end, sinks)):
+        if not (wanted := self.layer.settings.pins(self.length, sinks)):
             return pinning.Pins(*(x[..., :0] for x in (parts.pins, parts.pins, parts.scores))), {}
         fresh = torch.arange(self.start, self.end, dtype=torch.int32, device=device).expand(*parts.pins.shape[:2], -1)
         positions = torch.cat([parts.pins, fresh], 2)
@@ -178,6 +185,14 @@ class Packer(Batch):
         return pins, {side: pinning.gather(self._candidates(side, positions), pins.sources) for side in sides}
 
 
+def _stretches(kinds: Iterable[object], most: int) -> Iterator[slice]:
+    """Of neighbours of one kind, up to so many."""
+    stop = 0
+    for _, alike in groupby(kinds):
+        start, stop = stop, stop + len(list(alike))
+        yield from (slice(first, min(first + most, stop)) for first in range(start, stop, most))
+
+
 def _coding(job: Job) -> tuple[tuple[str, bool], ...]:
     return tuple((layout.method.name, layout.sketch) for layout in job.layer.geometry.layouts)
 
@@ -185,8 +200,7 @@ def _coding(job: Job) -> tuple[tuple[str, bool], ...]:
 def _likeness(job: Job) -> Hashable:
     """Bits and methods may differ, so that a tuned recipe's layers are packed together too."""
     layer, settings, recipe = job.layer, job.layer.settings, job.layer.settings.recipe
-    pins = pinning.count(recipe, schedule.packing_end(recipe, job.length), 0)
-    shown = (settings.has_queries, settings.is_blind)
+    pins, shown = settings.pins(job.length), (settings.has_queries, settings.is_blind)
     return layer.is_adaptive, recipe.window, pins, recipe.seed, shown, bool(job.row.history.segment)
 
 

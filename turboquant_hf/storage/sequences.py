@@ -324,9 +324,9 @@ class Sequences:
         self.fixed = fixed
         self.changed()
 
-    def contents(self, device: torch.device = _CPU) -> list[Contents]:
+    def contents(self, device: torch.device = _CPU, borrows: bool = False) -> list[Contents]:
         with bookkeeping(self.device):
-            return contents_of(self.rows, self.lengths, device)
+            return contents_of(self.rows, self.lengths, device, borrows)
 
     def fill(self, contents: Sequence[Contents], device: torch.device) -> None:
         """Hold these rows in place of its own, in a new pool."""

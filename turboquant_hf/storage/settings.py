@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from turboquant_hf.kernels.tables import ENDLESS, Geometry, Side
-from turboquant_hf.policy import schedule
+from turboquant_hf.policy import pinning, schedule
 from turboquant_hf.policy.allotting import Account
 from turboquant_hf.recipe import Recipe
 from turboquant_hf.storage.pool import Commons
@@ -35,6 +35,10 @@ class Settings:
     @property
     def extra_key_bits(self) -> int:
         return schedule.BLIND_KEY_BITS if self.is_blind and not self.has_queries else 0
+
+    def pins(self, length: int, sinks: int = 0) -> int:
+        """For a row that is packed at this length."""
+        return pinning.count(self.recipe, schedule.packing_end(self.recipe, length), sinks)
 
     def visible_from(self, length: int) -> int:
         """The first position that the token after `length` others may see."""

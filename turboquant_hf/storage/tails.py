@@ -109,8 +109,8 @@ class Tails:
         words = [tail.block.tensor for tail in tails]
         return cls(torch.stack(words) if len(words) > 1 else words[0][None], tails[0].shape, tails[0].starts, length)
 
-    def row(self, index: int) -> "Tails":
-        return Tails(self.words[index : index + 1], self.shape, self.starts, self.length)
+    def rows(self, which: slice) -> "Tails":
+        return Tails(self.words[which], self.shape, self.starts, self.length)
 
     def recent(self, side: int, start: int, stop: int) -> Tensor:
         """[rows, heads, tokens, width], between two positions."""

@@ -85,10 +85,10 @@ def _saved_segment(segment: Segment[Tensor], geometry: Geometry) -> SavedSegment
 
 
 def write_layer(layer: Sequences | None, tensors: dict[str, Tensor]) -> AttentionLayer:
-    """Of a lockstep layer. Its tensors are added to those given."""
+    """Of a lockstep layer. Copies of its tensors are added to those given."""
     if not layer or not layer.length:
         return AttentionLayer(length=0, latent=False, blind=False)
-    contents, settings, geometry = layer.contents(), layer.settings, layer.geometry
+    contents, settings, geometry = layer.contents(borrows=True), layer.settings, layer.geometry
     runs = {run: None for row in contents for run in row.history.runs}
     run_numbers = {run: number for number, run in enumerate(runs)}
     segments = {segment: number for number, segment in enumerate(dict.fromkeys(run.segment for run in runs))}
@@ -100,7 +100,7 @@ def write_layer(layer: Sequences | None, tensors: dict[str, Tensor]) -> Attentio
         for segment, number in segments.items() if (layout := geometry.sides[side].layout) else ():
             assert layout
             parts = _frame_parts(segment, side, layout, geometry.seed, layer.device)
-            tensors |= {f"segments.{number}.{name}.{part}": x for part, x in parts.items() if x is not None}
+            tensors |= {f"segments.{number}.{name}.{part}": x.clone() for part, x in parts.items() if x is not None}
     for index, row in enumerate(contents):
         tensors |= {f"rows.{index}.{name}": part for name, part in row.parts._asdict().items()}
 
