@@ -21,7 +21,7 @@ from turboquant_hf.eval.feeding import STEP, Prompt, divergence, score_window, s
 from turboquant_hf.eval.sizes import LONG_CONTEXT, sizes
 from turboquant_hf.eval.texts import read_text
 from turboquant_hf.format.codebooks import MAX_BITS
-from turboquant_hf.format.layout import CHUNK, KEYS, VALUES
+from turboquant_hf.format.layout import CHUNK
 from turboquant_hf.hf.layer import PackedLayer
 from turboquant_hf.recipe import LEAST_BITS, MOST_BITS
 
@@ -73,7 +73,7 @@ class Budget:
                 heads = own.forms[0].heads
                 row_bytes = min(own.settings.sliding_window, LONG_CONTEXT) * CHUNK / 8
                 self.per_bit[index] = row_bytes * heads * sum(len(layout.bits) for layout in own.geometry.layouts)
-                self.rest -= row_bytes * (segment.code_rows(KEYS) + segment.code_rows(VALUES))
+                self.rest -= row_bytes * segment.budget
         if not self.per_bit:
             raise ValueError("no layer of this model has bits allotted at this --context, so there is nothing to tune")
 

@@ -52,7 +52,7 @@ def test_values_get_a_basis_and_chunks_that_hold_nothing_are_dropped():
 
 @pytest.mark.parametrize("width", [64, 72])
 def test_the_dial_is_continuous_and_never_passed(width):
-    given, dial = text([2.0, 1.0, 1.0, 0.5], width=width), [1.25, 1.9, 2.6, 3.5, 4.75, 6]
+    given, dial = text([2.0, 1.0, 1.0, 0.5], width=width), [1, 1.9, 2.6, 3.5, 4.75, 6]
     losses, caches = zip(*(loss(Recipe(bits=bits), *given) for bits in dial), strict=True)
     assert list(losses) == sorted(losses, reverse=True)
     for bits, cache in zip(dial, caches, strict=True):
@@ -90,7 +90,7 @@ def test_a_preallocated_layer_with_more_bits_takes_the_room_of_one_with_fewer():
 @pytest.mark.parametrize("seed", range(20))
 def test_no_run_of_first_layers_is_over_its_budget(seed):
     rng = np.random.default_rng(seed)
-    bits, heads, chunks, layers = rng.uniform(1.25, 6), *rng.integers(1, 9, 3)
+    bits, heads, chunks, layers = rng.uniform(1, 6), *rng.integers(1, 9, 3)
     allotting.link(accounts := [allotting.Account() for _ in range(layers)])
     total = 0
     for done, account in enumerate(accounts, 1):
@@ -148,3 +148,42 @@ def test_one_repeated_token_leaves_a_basis_that_can_be_inverted(recipe, width):
         torch.view_as_complex(vectors[..., : width // 4].unflatten(3, (-1, 2))).mul_(turns)
     found, cache = loss(recipe, keys, values, queries)
     assert found < 0.01 and error(cache.layers[0].keys, keys) < 0.5
+
+
+def test_padding_on_the_right_changes_no_allotment():
+    given, found = text([3.0, 0.1, 0.1, 0.1], tokens=1080), []
+    for length in (568, 1080):
+        mask = torch.ones(length, length, dtype=torch.bool, device=DEVICE).tril()
+        mask[:, 568:] = False
+        attend(cache := TurboQuantCache(one_layer(64, 4), "compact"), *(x[:, :, :length] for x in given), mask)
+        found.append(torch.stack([widths(cache, side).sum(1) for side in (0, 1)]))
+    assert (found[0] - found[1]).abs().max() <= 2
+
+
+def test_one_infinite_value_starves_no_layer():
+    cache = TurboQuantCache(tiny_config(num_hidden_layers=3, head_dim=64), "compact")
+    for layer in range(3):
+        keys, values, queries = text([1.0, 1.0])
+        values[0, 0, -10, 0] = torch.inf if layer == 1 else 0
+        attend(cache, keys, values, queries, layer=layer)
+    assert mean_bits(cache)[1] == 2.25
+
+
+def test_a_layer_that_is_assigned_to_takes_back_no_bits_that_others_have_spent():
+    layer = (cache := four_layers([64, 16, 16, 64])).layers[1]
+    layer.keys, layer.values = randn(2, 1, 2, 700, 64)
+    assert sum(mean_bits(cache)) <= 10
+
+
+def test_default_drops_no_chunk():
+    keys, values, queries = text([1.0, 0.01])
+    cache = loss("default", keys, values[..., :16] @ randn(16, 64), queries)[1]
+    assert widths(cache, 1).min() == 1
+
+
+def test_rows_that_are_fitted_together_get_what_each_would_alone():
+    pair, caches = [text([3.0, 0.1]), text([0.1, 1.0])], [TurboQuantCache(one_layer(64), "compact") for _ in range(3)]
+    for cache, given in zip(caches, [*pair, map(torch.cat, zip(*pair, strict=True))], strict=True):
+        attend(cache, *given)
+    for row, side in np.ndindex(2, 2):
+        assert torch.equal(widths(caches[row], side), widths(caches[2], side, row=row))

@@ -143,3 +143,12 @@ def test_a_saved_cache_remembers_its_documents(tmp_path):
         attend(each, *vectors[..., 630:, :], mask[630:])
     assert torch.equal(loaded.layers[0].keys, cache.layers[0].keys)
     assert torch.equal(loaded.layers[0].keys[:, :, [0, 300, 600, 620]], vectors[0, :, :, [0, 300, 600, 620]])
+
+
+def test_one_rows_documents_change_no_other_row():
+    vectors, document, found = randn(2, 2, 400, 32), torch.arange(400, device=DEVICE) // 40, []
+    causal = torch.ones(400, 400, dtype=torch.bool, device=DEVICE).tril()
+    for second in (causal, causal & (document[:, None] == document)):
+        attend(cache := TurboQuantCache(one_layer(32)), vectors, vectors, mask=torch.stack([causal, second])[:, None])
+        found.append(cache.layers[0].keys[0])
+    assert torch.equal(*found)

@@ -73,7 +73,7 @@ def test_a_chain_of_files_is_limited(tmp_path):
         ("window: -1", "window must be a whole number from 0"),
         ("layers: [1]", "layers must be a mapping"),
         ("layers: {0: {bit: 3}}", "layers: 0: unknown key 'bit'"),
-        ("bits: 1.2", "bits must be a number from 1.25 to 6, not 1.2"),
+        ("bits: 0.9", "bits must be a number from 1 to 6, not 0.9"),
         ("bits: .nan", "bits must be"),
         ("bits: 0", "bits must be"),
         ("bits: true", "bits must be"),

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import DEVICE, attend, error, one_layer, randn
+from helpers import DEVICE, attend, error, fill, one_layer, randn, rows, segments
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from turboquant_hf import TurboQuantCache
@@ -52,3 +52,23 @@ def test_bases_do_not_pile_up(kind, most):
     feed(ordinary, topic(8192, 0))
     basis_bytes = 2 * WIDTH * WIDTH * 2
     assert cache.nbytes - ordinary.nbytes < (most - 3) * basis_bytes
+
+
+def test_a_shift_of_the_values_mean_is_evidence():
+    text, spreads = topic(1500, 0), torch.logspace(0, -1.3, WIDTH, device=DEVICE)
+    text[1] *= spreads
+    text[1, :, :, 768:] += spreads.norm() / WIDTH**0.5
+    feed(cache := TurboQuantCache(one_layer(WIDTH), "compact"), text)
+    assert error(cache.layers[0].values[:, :, 768:].mean(2), text[1, :, :, 768:].mean(2)) < 0.1
+
+
+def test_text_that_is_added_and_taken_back_leaves_few_bases(tmp_path):
+    cache, text = TurboQuantCache(config := one_layer(16, 1), max_cache_len=16384), randn(1, 1, 12000, 16)
+    for length in range(200, 3100, 128):
+        fill(cache, text[:, :, : 3 * length + 600])
+        cache.crop(length - cache.get_seq_length())
+    assert len(segments(rows(cache)[0])) <= 9
+    cache.save(tmp_path / "cache")
+    assert torch.equal(
+        TurboQuantCache.load(tmp_path / "cache", config, device=DEVICE).layers[0].keys, cache.layers[0].keys
+    )

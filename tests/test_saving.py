@@ -6,7 +6,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import DEVICE, error, feed, packed_tokens, python, random_tokens, tiny_config, tiny_model
+from helpers import (
+    DEVICE,
+    attend,
+    error,
+    feed,
+    one_layer,
+    packed_tokens,
+    python,
+    randn,
+    random_tokens,
+    tiny_config,
+    tiny_model,
+)
 
 from turboquant_hf import Recipe, TurboQuantCache
 from turboquant_hf.hf import saving
@@ -129,3 +141,14 @@ def test_hub_models_of_one_shape_are_told_apart_by_name(tmp_path):
     TurboQuantCache.load(tmp_path / "cache", tiny_config(name_or_path=str(tmp_path)))
     with pytest.raises(ValueError, match="'base', and this model's is 'instruct'"):
         TurboQuantCache.load(tmp_path / "cache", tiny_config(name_or_path="maker/instruct"))
+
+
+def test_a_cache_that_was_cropped_into_its_padding(tmp_path):
+    vectors, mask = randn(1, 2, 400, 32), torch.ones(400, 400, dtype=torch.bool, device=DEVICE).tril()
+    vectors[:, :, :200], mask[:, :200] = vectors[:, :, :1].clone(), False
+    attend(cache := TurboQuantCache(config := one_layer(32)), vectors, vectors, mask=mask)
+    cache.crop(-300)
+    cache.save(tmp_path / "cache")
+    assert torch.equal(
+        TurboQuantCache.load(tmp_path / "cache", config, device=DEVICE).layers[0].keys, cache.layers[0].keys
+    )

@@ -8,7 +8,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import DEVICE, FINE, attend, error, fill, one_layer, packed_tokens, randn, rows, segments
+from helpers import (
+    DEVICE,
+    FINE,
+    attend,
+    error,
+    feed,
+    fill,
+    one_layer,
+    packed_tokens,
+    randn,
+    random_tokens,
+    rows,
+    segments,
+    tiny_model,
+)
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -245,3 +259,11 @@ TestAnySequenceOfOperations = CacheAgainstTensors.TestCase
 TestAnySequenceOfOperations.settings = settings(
     max_examples=40, stateful_step_count=20, derandomize=True, deadline=None, database=None
 )
+
+
+def test_tokens_that_are_kept_only_for_a_crop_take_no_pins_but_the_sinks():
+    model = tiny_model("mistral", sliding_window=300)
+    (cache := TurboQuantCache(model.config)).activate_past_recording()
+    feed(model, random_tokens(1, 1000), cache, [1000])
+    pins = rows(cache)[0].tail.parts.pins
+    assert ((pins > 700) | (pins < 4)).all()

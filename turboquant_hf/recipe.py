@@ -20,7 +20,7 @@ CONFIGS = Path(__file__).parent / "configs"
 
 Bits = int | list[int] | Literal["exact"]
 _BITS = f"a whole number from 1 to {MAX_BITS}, a list of such numbers from widest to narrowest, or 'exact'"
-LEAST_BITS, MOST_BITS = 1.25, 6
+LEAST_BITS, MOST_BITS = 1, 6
 _ALLOWED = {
     "bits": f"a number from {LEAST_BITS} to {MOST_BITS}",
     "key_bits": _BITS,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from turboquant_hf.kernels.tables import ENDLESS
 from turboquant_hf.policy.queries import Observation
 from turboquant_hf.storage.pool import bookkeeping
 from turboquant_hf.storage.upkeep import upkeep
@@ -24,6 +25,14 @@ def _logs(layer: "PackedLayer", keys: Tensor) -> list[Tensor]:
     return logs if fits else []
 
 
+def _budget(layer: "PackedLayer", keys: Tensor, values: Tensor) -> int:
+    """The least that a row was allotted, if that was for tokens like these."""
+    old = layer.sequences
+    if not old or not old.geometry.is_allotted or layer.mismatch(keys, values):
+        return ENDLESS
+    return min((segment.budget for row in old.rows if (segment := row.history.segment)), default=ENDLESS)
+
+
 def adopt(layer: "PackedLayer") -> None:
     """Pack what was assigned, for the same queries. A side that was not is packed anew, from its dequantized tokens."""
     keys, values, gone = layer.keys, layer.values, layer.visible_from()
@@ -37,11 +46,11 @@ def adopt(layer: "PackedLayer") -> None:
     # What has left a sliding window still counts toward the length.
     if gone and keys.shape[2] != layer.length - gone:
         raise ValueError(f"a full sliding window takes {layer.length - gone} tokens, and was assigned {keys.shape[2]}")
-    length, logs = gone + keys.shape[2], _logs(layer, keys)
+    length, logs, budget = gone + keys.shape[2], _logs(layer, keys), _budget(layer, keys, values)
     layer.check_room(length - layer.length)
     layer.forget()
     sequences = layer.accept(keys, values)
-    sequences.settings.oldest = gone
+    sequences.settings.oldest, sequences.settings.most_budget = gone, budget
     sequences.learn(has_queries=bool(logs), is_blind=True)
     upkeep([sequences], length)
     sequences.append(pad(keys, (0, 0, gone, 0)), pad(values, (0, 0, gone, 0)))

@@ -22,6 +22,15 @@ _SURE_SHARE, _SURE_ABOVE = 0.75, 1.5
 REACH = 1
 
 
+def _with_sure_bits(worths: np.ndarray, bits: float) -> np.ndarray:
+    """Of one side. If those bits go round, no chunk is dropped, and with it what a rare token may have there."""
+    heads, chunks, _ = worths.shape
+    sure = max(int(_SURE_SHARE * (bits - _SURE_ABOVE) * chunks), 1)
+    own = np.where((np.arange(MAX_BITS) == 0) & (sure >= chunks), np.inf, worths).reshape(heads, -1)
+    np.put_along_axis(own, np.argsort(-own, 1, kind="stable")[:, :sure], np.inf, 1)
+    return own.reshape(worths.shape)
+
+
 def worth(importance: list[np.ndarray], weights: np.ndarray | None, bits: float, extra_key_bits: int) -> np.ndarray:
     """[heads, both sides' chunks, MAX_BITS]: the logarithm of the error that each further bit removes.
 
@@ -35,18 +44,20 @@ def worth(importance: list[np.ndarray], weights: np.ndarray | None, bits: float,
         weights = weights * [[_KEY_WEIGHT], [1]]
         key_weights, value_weights = np.log(weights + _IDLE_WEIGHT * np.median(weights) + 1e-30)[..., None]
         keys, values = keys + key_weights, values + value_weights
-    sides = [side[..., None] + _SAVINGS for side in (keys, values)]
-    for side in sides:
-        own = side.reshape(len(side), -1)
-        sure = max(int(_SURE_SHARE * (bits - _SURE_ABOVE) * side.shape[1]), 1)
-        np.put_along_axis(own, np.argsort(-own, 1, kind="stable")[:, :sure], np.inf, 1)
-    return np.concatenate(sides, 1)
+    return np.concatenate([_with_sure_bits(side[..., None] + _SAVINGS, bits) for side in (keys, values)], 1)
 
 
 def widths(worths: np.ndarray, budget: int) -> np.ndarray:
     """[heads, both sides' chunks]. Each side's come widest first, since its chunks are in order of importance."""
     best = np.argsort(-worths, axis=None, kind="stable")[: max(budget, int(np.isposinf(worths).sum()))]
     return np.bincount(best // MAX_BITS, minlength=worths[..., 0].size).reshape(worths.shape[:2])
+
+
+def _demand(worths: list[np.ndarray], later: int, funds: float) -> int:
+    """The last layer's, at the price that would use up the funds if so many later layers were like these."""
+    seen = np.concatenate(worths)
+    is_own = np.argsort(-seen, kind="stable") >= len(seen) - len(worths[-1])
+    return int(is_own[np.cumsum(is_own + later / len(worths)) <= funds + 1e-6].sum())
 
 
 @dataclass
@@ -72,17 +83,12 @@ class Account:
     passes: dict[int, _Pass] = field(default_factory=dict)  # by row, and shared with the other layers
 
     def budget(self, row: int, length: int, worths: np.ndarray, bits: float) -> int:
-        """At the price that would use up every bit, if the layers to come were like those so far."""
         chunks, later, facts = worths[..., 0].size, self.layers - self.index - 1, (length, worths.shape)
-        current = self.passes.pop(row, None)
+        current, fair = self.passes.pop(row, None), bits * chunks
         if not current or current.facts != facts or current.last >= self.index:
             current = _Pass(facts)
         current.worths.append(worths.ravel())
-        seen, fair = np.concatenate(current.worths), bits * chunks
-        order = np.argsort(-seen, kind="stable")
-        is_own = order >= len(seen) - worths.size
-        spent = np.cumsum(is_own + later / len(current.worths))
-        wanted = int(is_own[spent <= current.saved + fair * (later + 1) + 1e-6].sum())
+        wanted = _demand(current.worths, later, current.saved + fair * (later + 1))
         least = max(fair - REACH * chunks, np.isposinf(worths).sum())
         budget = int(min(max(wanted, least), fair + min(current.saved, REACH * chunks)) + 1e-6)
         current.last, current.saved = self.index, current.saved + fair - budget

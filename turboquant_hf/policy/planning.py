@@ -100,6 +100,9 @@ def plan(row: Situation, blank: Sequence[range]) -> Plan:
 
     real, seen, fitted_on, refits = int(rank[count - 1]), int(rank[-1]), tally.fitted_on, False
     has_grown = row.is_adaptive and real > refitting.GROWTH * fitted_on + LOG_SPACING * FIT_QUERIES * row.lacks_queries
+    has_grown &= row.stretches < refitting.most_stretches(
+        row.pages, has_grown=True
+    )  # crops let it grow again and again
     if Kind.CODED in kinds and row.misfits and room > 0:
         # Only the tokens from here on speak for such a fit, so it is renewed when they have grown.
         fitted_on, refits = seen - tally.real + tally.real // refitting.GROWTH, True

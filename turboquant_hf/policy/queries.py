@@ -24,13 +24,19 @@ class Observation(NamedTuple):
             return self.queries.new_ones(len(self.queries), self.tokens, dtype=torch.bool)
         return (self.marks[:, -self.tokens :] >= SEEN).expand(len(self.queries), -1)
 
+    def latest_real(self, rows: list[int], among: range, most: int) -> tuple[Tensor, Tensor]:
+        """[rows, at most so many]: each row's last real tokens `among` these, and whether it had enough to fill up."""
+        is_real, order = self.is_real()[rows, among.start :: among.step].byte().sort(dim=1, stable=True)
+        return among.start + order[:, -most:] * among.step, is_real[:, -most:].bool()
+
     def sample(self, rows: list[int], most: int, spread: bool) -> Sample:
         """About `most` scaled vectors a head: the latest, or from all over the call."""
         assert self.queries is not None
         group = self.queries.shape[2]
         step = max(group * self.tokens // most, 1) if spread else 1
-        chosen = slice((self.tokens - 1) % step, None, step) if spread else slice(-max(most // group, 1), None)
-        vectors, valid = self.queries[:, :, :, chosen][rows], self.is_real()[:, chosen][rows]
+        among = range((self.tokens - 1) % step, self.tokens, step)
+        tokens, valid = self.latest_real(rows, among, len(among) if spread else max(most // group, 1))
+        vectors = torch.stack([self.queries[row][:, :, own] for row, own in zip(rows, tokens, strict=True)])
         return Sample(vectors.flatten(2, 3).float() * self.scale, valid.repeat(1, group))
 
     def logged(self, length: int, most: int) -> tuple[Tensor, Tensor]:
@@ -62,10 +68,20 @@ def joined(first: Sample, second: Sample) -> Sample:
 
 
 def latest(log: Tensor, length: int, seen: Observation | None, rows: list[int], most: int) -> tuple[Tensor, Tensor]:
-    """What some rows' logs would hold after the call, given room: the vectors and their positions."""
-    own = seen.logged(length, most)[1][rows] if seen else log[:, :, :0]
-    earlier = latest_ordinals(length - (seen.tokens if seen else 0), min(most - own.shape[2], log.shape[2]))
-    both = latest_ordinals(length, len(earlier) + own.shape[2])
-    ordinals = torch.arange(both.start, both.stop, device=log.device)
-    vectors = torch.cat([log[:, :, ordinals[: len(earlier)] % max(log.shape[2], 1)], own], 2)
-    return vectors.float(), (ordinals * LOG_SPACING).int()
+    """Some rows' last real queries of those that a log takes, or zeros: [rows, heads, n, width], and positions."""
+    first = length - (seen.tokens if seen else 0)
+    among = range(-first % LOG_SPACING, length - first, LOG_SPACING)
+    earlier = latest_ordinals(first, min(max(most - len(among), 0), log.shape[2]))
+    ordinals = torch.arange(earlier.start, earlier.stop, device=log.device)
+    vectors, positions = (
+        log[:, :, ordinals % max(log.shape[2], 1)].float(),
+        ordinals.expand(len(rows), -1) * LOG_SPACING,
+    )
+    if not (seen and among):
+        return vectors, positions.int()
+    assert seen.queries is not None
+    tokens, is_real = seen.latest_real(rows, among, most)
+    members = (first + tokens) // LOG_SPACING % seen.queries.shape[2]
+    own = torch.stack([seen.queries[row][:, *each] for row, *each in zip(rows, members, tokens, strict=True)])
+    own = (own.float() * seen.scale).where(is_real[:, None, :, None], 0)
+    return torch.cat([vectors, own], 2), torch.cat([positions, first + tokens], 1).int()

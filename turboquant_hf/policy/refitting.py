@@ -1,10 +1,12 @@
 """When a row's basis is renewed: once the row has outgrown it, or on evidence that it no longer fits."""
 
+import math
+
 from torch import Tensor
 
 from turboquant_hf.format.bases import Encoder
 from turboquant_hf.format.layout import PAGE, Layout
-from turboquant_hf.format.moments import SHRINKAGE, Moment, Sample, page_covariance, toward_diagonal
+from turboquant_hf.format.moments import SHRINKAGE, Moment, Sample, covariance, page_covariance, toward_diagonal
 
 # RoPE turns keys with position, so a fit is renewed each time a row has grown this much.
 GROWTH = 4
@@ -16,13 +18,11 @@ _FEWEST_QUERIES = 128
 _WORSENING = 2.25
 # Tokens that a basis is judged by.
 _MOST_TOKENS = 256
-# What growth alone can add to `most_stretches`, in a row of any length.
-GROWTH_STRETCHES = 16
 
 
-def most_stretches(pages: int) -> int:
-    """A row that holds so many opens no further segment, unless it has outgrown its basis."""
-    return 6 + pages * PAGE // 8192
+def most_stretches(pages: int, has_grown: bool = False) -> int:
+    """A row that holds so many pages, in so many stretches, opens no further segment."""
+    return 6 + pages * PAGE // 8192 + has_grown * (1 + int(math.log(max(pages, 1), GROWTH)))
 
 
 def are_scarce(queries: Sample) -> Tensor:
@@ -48,8 +48,8 @@ def _misfit(layout: Layout, encoder: Encoder, tokens: Tensor, queries: Tensor | 
     return noise / (1 + (toward_diagonal(tokens, SHRINKAGE) * toward_diagonal(queries, SHRINKAGE)).sum((2, 3)))
 
 
-def misfits(layout: Layout, encoder: Encoder, tokens: Sample, queries: Sample | None) -> Tensor:
-    """[batch]: the rows whose bases do not suit their next pages."""
-    moments = page_covariance(tokens, _MOST_TOKENS).matrix, Moment.of(queries).matrix if queries else None
-    fresh = encoder.importance.sqrt().mean(2).square().mean(1)
-    return _misfit(layout, encoder, *moments).mean(1) > _WORSENING * fresh
+def misfits(layout: Layout, encoder: Encoder, tokens: Sample, queries: Sample | None, centre: Tensor | None) -> Tensor:
+    """[batch]: the rows whose bases do not suit their next pages. `centre` is their mean, unless each page has one."""
+    spread = page_covariance(tokens, _MOST_TOKENS) if centre is None else covariance(centre, tokens, _MOST_TOKENS)
+    found = _misfit(layout, encoder, spread.matrix, Moment.of(queries).matrix if queries else None)
+    return found.mean(1) > _WORSENING * encoder.importance.sqrt().mean(2).square().mean(1)

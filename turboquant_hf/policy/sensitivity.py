@@ -20,16 +20,18 @@ class Tokens(NamedTuple):
     positions: Tensor  # [rows, heads, n], or -1
 
 
-def _exposure(tokens: Tokens, queries: Tensor, ages: Tensor, spreads: Tensor, window: int, pins: int) -> Tensor:
+def _exposure(
+    keys: Tensor, values: Tensor, queries: Tensor, ages: Tensor, spreads: Tensor, window: int, pins: int
+) -> Tensor:
     """[heads, 3]: the squared attention on packed tokens, times logits' variance and alone; the outputs' variance.
 
     The heads are those of any rows, on one axis.
     """
-    logits = (queries @ tokens.keys.float().mT).masked_fill_(ages < 0, -1e30)
+    logits = (queries @ keys.float().mT).masked_fill_(ages < 0, -1e30)
     weights = logits.softmax(2)
     is_real = queries.any(2, keepdim=True) & (ages >= 0).any(2, keepdim=True)
     shares = is_real / is_real.sum(1, keepdim=True).clamp_min(1)
-    outputs = weights @ tokens.values.float()
+    outputs = weights @ values.float()
     variance = (shares * (outputs - shares.mT @ outputs).square()).sum((1, 2))
     squares = weights.masked_fill_(ages < window + PAGE // 4, 0).square_()
     by_token = torch.cat([shares * spreads[..., None], shares], 2).mT @ squares
@@ -44,18 +46,20 @@ def weights(
 
     It is taken over the variance of the layer's outputs, so that layers can be compared. `queries` are scaled, and
     zero where there is none. `moments` are the sides' covariances, and `reach` is the sliding window.
+    A row whose queries show nothing gets weights that are zero, or not finite.
     """
     spreads, parts = (queries @ moments[0] * queries).sum(3), []
     step = max(MOST_LOGITS // (queries.shape[2] * tokens.keys.shape[2]), 1)
-    for *own, own_queries, own_spreads in zip(
-        *(x.flatten(0, 1).split(step) for x in (*tokens, queries, spreads)), strict=True
+    asked_at = positions[:, None].expand_as(spreads)
+    for keys, values, held_at, own_queries, own_asked_at, own_spreads in zip(
+        *(x.flatten(0, 1).split(step) for x in (*tokens, queries, asked_at, spreads)), strict=True
     ):
-        ages = positions[:, None] - own[-1].masked_fill(own[-1] < 0, 2**30)[:, None]
+        ages = own_asked_at[..., None] - held_at.masked_fill(held_at < 0, 2**30)[:, None]
         ages.masked_fill_(ages >= reach, -1)
-        parts.append(_exposure(Tokens(*own), own_queries, ages, own_spreads, window, pins))
+        parts.append(_exposure(keys, values, own_queries, ages, own_spreads, window, pins))
     of_keys, of_values, variance = torch.cat(parts).T.unflatten(1, queries.shape[:2])
     # A head that looks idle may be needed later, and large errors in its logits would wake it.
     idle = _IDLE * of_values.mean(1, keepdim=True)
     of_keys += idle * spreads.sum(2) / queries.any(3).sum(2).clamp_min(1)
     relative = moments[1].diagonal(dim1=2, dim2=3).sum(2) / variance.mean(1, keepdim=True)
-    return (torch.stack([of_keys, of_values + idle], 1) * relative[:, None]).nan_to_num(0, 0, 0).clamp_min(0)
+    return (torch.stack([of_keys, of_values + idle], 1) * relative[:, None]).clamp_min(0)

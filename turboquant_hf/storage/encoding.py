@@ -36,6 +36,7 @@ class Encoding:
     def __init__(self, jobs: Sequence[Job], tails: Tails) -> None:
         self.jobs, self.tails, self.start, self.layer = jobs, tails, jobs[0].row.history.end, jobs[0].layer
         self._encoders: dict[tuple[object, ...], Encoder] = {}
+        self._centres: dict[tuple[object, ...], Tensor] = {}
 
     def encoder(self, side: int, layout: Layout, segments: Sequence[Segment[Block]]) -> Encoder:
         """For segments whose bases are all of one shape, or all the plain rotation."""
@@ -49,6 +50,12 @@ class Encoding:
                 basis = Basis(*(x[None] for x in plain_basis(layout, self.layer.geometry.seed, self.layer.device)))
             self._encoders[key] = encoder_for(layout, basis, max(x.page_rows[side] for x in segments))
         return self._encoders[key]
+
+    def centre(self, side: int, segments: Sequence[Segment[Block]]) -> Tensor:
+        """[segments, heads, padded], for a side whose pages have no means of their own."""
+        if (key := tuple(segment.frames[side].mean for segment in segments)) not in self._centres:
+            self._centres[key] = _stacked(key)
+        return self._centres[key]
 
     def _allocate(self, piece: Piece) -> list[Run[Block]]:
         layer, runs = self.jobs[piece.job].layer, []
@@ -75,7 +82,7 @@ class Encoding:
     def _means(self, side: int, layout: Layout, pieces: Sequence[Piece], vectors: Tensor, typical: Tensor) -> Tensor:
         """[jobs, heads, pages, padded]."""
         if not layout.method.is_adaptive:
-            shared = _stacked([piece.segment.frames[side].mean for piece in pieces])
+            shared = self.centre(side, [piece.segment for piece in pieces])
             return shared[:, :, None].expand(-1, -1, len(pieces[0].pages), -1)
         if pieces[0].unfinished:
             return _stacked([piece.unfinished.means[side] for piece in pieces if piece.unfinished]).transpose(1, 2)

@@ -39,14 +39,15 @@ def _frame(job: Job, fit: Fit) -> Frame[Block]:
 def _widths(job: Job, importance: list[np.ndarray], weights: np.ndarray | None) -> np.ndarray:
     """A row keeps the budget of its first fit, since only then are all layers fitted together."""
     settings, bits = job.layer.settings, job.layer.settings.recipe.mean_bits
+    weights = weights if weights is not None and 0 < weights.sum() < np.inf else None
     worths = allotting.worth(importance, weights, bits, settings.extra_key_bits)
     if earlier := job.row.history.segment:
-        budget = sum(earlier.code_rows(side) for side in (KEYS, VALUES))
+        budget = earlier.budget
     elif weights is not None:
         budget = settings.account.budget(job.place, job.length, worths, bits)
     else:
         budget = int(bits * worths[..., 0].size) + settings.extra_key_bits * importance[KEYS].size
-    return allotting.widths(worths, budget)
+    return allotting.widths(worths, min(budget, settings.most_budget))
 
 
 class Fitting:
@@ -58,7 +59,9 @@ class Fitting:
         self.jobs, self.tails, self.queries, self.waiting_typical = jobs, tails, queries, is_typical
         self.layer, self.length = jobs[0].layer, jobs[0].length
         self.start, self.first = jobs[0].row.history.end, first_token(jobs[0])
-        self.is_real, self.is_typical = (pad(x, (self.start - self.first, 0), value=True) for x in (is_real, is_typical))
+        self.is_real, self.is_typical = (
+            pad(x, (self.start - self.first, 0), value=True) for x in (is_real, is_typical)
+        )
 
     def _tokens(self, sides: Sequence[int]) -> list[Tensor]:
         """For each side, [jobs, heads, tokens, width] from `first` on."""
@@ -107,7 +110,7 @@ class Fitting:
     def _weights(self, pair: list[Tensor], moments: list[Moment], seen: Observation | None) -> np.ndarray | None:
         parts, settings, places = self.tails.parts, self.layer.settings, [job.place for job in self.jobs]
         latest = queries.latest(parts.log, self.length, seen, places, sensitivity.QUERIES)
-        if not (self.queries and len(latest[1])):
+        if not (self.queries and latest[1].numel()):
             return None
         own = torch.arange(self.first, self.length, dtype=torch.int32, device=self.layer.device).where(self.is_real, -1)
         pins = parts.pins.where(parts.pins < self.first, -1)

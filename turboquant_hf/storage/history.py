@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from turboquant_hf.format.layout import PAGE, Layout, pages_for
+from turboquant_hf.format.layout import KEYS, PAGE, VALUES, Layout, pages_for
 from turboquant_hf.kernels.tables import ENDLESS, ENTRY, Geometry
 from turboquant_hf.storage.pool import Block, Slab
 
@@ -46,6 +46,11 @@ class Segment(Generic[T]):
         """Those that are not a head's row of scales."""
         basis = self.frames[side].basis
         return self.page_rows[side] - basis.shape[0]  # type: ignore[union-attr]
+
+    @property
+    def budget(self) -> int:
+        """The bits that it was allotted, as `policy.allotting` counts them."""
+        return self.code_rows(KEYS) + self.code_rows(VALUES)
 
     def page_shape(self, side: int, heads: int, layout: Layout) -> tuple[int, int, int]:
         return (1, self.page_rows[side], PAGE) if layout.method.is_allotted else (heads, layout.rows, PAGE)

@@ -25,6 +25,8 @@ from turboquant_hf.storage.tails import Tails
 
 # Query vectors a head that a prompt adds to a fit.
 _PROMPT_QUERIES = 1024
+# A survey's last columns.
+_MISFITS, _LACKS_QUERIES = -2, -1
 
 
 class Packer(Batch):
@@ -57,19 +59,21 @@ class Packer(Batch):
             is_seen = marks[:, whole - self.start : self.end - self.start] == SEEN
             sample = self._queries(_PROMPT_QUERIES, spread=True)
             if sample:
-                findings[:, -1] = refitting.are_scarce(sample)
+                findings[:, _LACKS_QUERIES] = refitting.are_scarce(sample)
             for own in _stretches(map(_coding, self.jobs), len(self.jobs)):
-                findings[own, -2] = self._misfits(own, whole, is_seen, sample)
+                findings[own, _MISFITS] = self._misfits(own, whole, is_seen, sample)
         return findings
 
     def _misfits(self, own: slice, start: int, is_seen: Tensor, sample: Sample | None) -> Tensor:
         """For some jobs that are coded alike."""
-        geometry, segments = self.jobs[own.start].layer.geometry, [job.row.history.segment for job in self.jobs[own]]
+        geometry = self.jobs[own.start].layer.geometry
+        segments = [segment for job in self.jobs[own] if (segment := job.row.history.segment)]
 
         def judged(side: int, queries: Sample | None) -> Tensor:
-            fitted = self.encoding.encoder(side, layout := geometry.layouts[side], [*filter(None, segments)])
+            fitted = self.encoding.encoder(side, layout := geometry.layouts[side], segments)
             tokens = Sample(self.tails.recent(side, start, self.end)[own], is_seen[own])
-            return refitting.misfits(layout, fitted, tokens, queries)
+            centre = None if layout.method.is_adaptive else self.encoding.centre(side, segments)
+            return refitting.misfits(layout, fitted, tokens, queries, centre)
 
         misfits = judged(KEYS, sample and sample.rows(own))
         return misfits | judged(VALUES, None) if geometry.is_allotted else misfits
@@ -81,13 +85,13 @@ class Packer(Batch):
             start=self.start,
             end=self.end,
             oldest=settings.needed_from(job.length),
-            marks=findings[:-2],
+            marks=findings[:_MISFITS],
             has_basis=bool(history.segment),
             stretches=len(history.stretches),
             pages=history.pages,
             is_adaptive=job.layer.is_adaptive,
-            misfits=bool(findings[-2]),
-            lacks_queries=bool(findings[-1]),
+            misfits=bool(findings[_MISFITS]),
+            lacks_queries=bool(findings[_LACKS_QUERIES]),
             pins_sinks=bool(settings.recipe.pinned),
         )
 
@@ -106,7 +110,7 @@ class Packer(Batch):
             job.row._replace(history=new, tally=plan.tally)
             for job, new, plan in zip(self.jobs, histories, plans, strict=True)
         ]
-        pins, pinned = self._pins(plans, [row.oldest for row in situations], is_real, is_sink)
+        pins, pinned = self._pins(plans, is_real, is_sink)
 
         def pin(new: Tails) -> None:
             for side, vectors in pinned.items():
@@ -164,23 +168,29 @@ class Packer(Batch):
         # A side that is never packed has no pins, and every token in its window.
         return pinning.gather(tails.parts[side], (positions.long() - tails.starts[side]).clamp_min(0))
 
-    def _pins(
-        self, plans: list[Plan], oldest: list[int], is_real: Tensor, is_sink: Tensor
-    ) -> tuple[pinning.Pins, dict[int, Tensor]]:
+    def _pins(self, plans: list[Plan], is_real: Tensor, is_sink: Tensor) -> tuple[pinning.Pins, dict[int, Tensor]]:
         """The new pins, and each packed side's tokens for them."""
         parts, count, device = self.tails.parts, self.end - self.start, self.layer.device
-        sinks = max(len(plan.tally.sinks) for plan in plans)
-        if not (wanted := self.layer.settings.pins(self.length, sinks)):
+        limits = [
+            (own.needed_from(self.length), own.visible_from(self.length), own.pins(self.length, len(plan.tally.sinks)))
+            for own, plan in zip((job.layer.settings for job in self.jobs), plans, strict=True)
+        ]
+        if not (most := max(pins for *_, pins in limits)):
             return pinning.Pins(*(x[..., :0] for x in (parts.pins, parts.pins, parts.scores))), {}
+        needed, visible, wanted = torch.tensor(limits, device="cpu").to(device, non_blocking=True).T[..., None, None]
         fresh = torch.arange(self.start, self.end, dtype=torch.int32, device=device).expand(*parts.pins.shape[:2], -1)
         positions = torch.cat([parts.pins, fresh], 2)
-        usable = positions >= torch.tensor(oldest, device="cpu").to(device, non_blocking=True)[:, None, None]
+        usable = positions >= needed
         usable[..., -count:] &= is_real[:, None, :count]
+        # Tokens that are kept only in case of a crop draw no attention.
+        is_visible = usable & (positions >= visible)
         if sample := self._queries(pinning.QUERIES, spread=False):
-            scores = pinning.attention(self._candidates(KEYS, positions), usable, sample)
+            scores = pinning.attention(self._candidates(KEYS, positions), is_visible, sample)
         else:
-            scores = pinning.quietness(self._candidates(VALUES, positions))
-        pins = pinning.choose(positions, usable, scores, parts.scores, is_sink[:, :count], wanted)
+            scores = pinning.quietness(self._candidates(VALUES, positions)) * is_visible
+        pins = pinning.choose(positions, usable, scores, parts.scores, is_sink[:, :count], most)
+        if any(own < most for *_, own in limits):
+            pins.positions.masked_fill_(torch.arange(pins.positions.shape[2], device=device) >= wanted, -1)
         sides = (side for side, form in enumerate(self.tails.shape.forms) if form.packs)
         return pins, {side: pinning.gather(self._candidates(side, positions), pins.sources) for side in sides}
 

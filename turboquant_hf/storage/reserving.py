@@ -18,8 +18,9 @@ from turboquant_hf.storage.rows import Row, memory_of, table_of
 from turboquant_hf.storage.tails import Form, TailShape
 
 
-def most_stretches(pages: int) -> int:
-    return min(refitting.most_stretches(pages) + refitting.GROWTH_STRETCHES, pages)
+def listable_stretches(pages: int) -> int:
+    """That a fixed table has room for. Rows that version 0.1.0 saved may have more than the planner allows."""
+    return min(refitting.most_stretches(pages) + 16, pages)
 
 
 class Sizes(NamedTuple):
@@ -59,7 +60,7 @@ class Sizes(NamedTuple):
                 segment += sum(rows_for((heads, *part.shape[1:]), part.dtype) for part in basis)
         if not backend.FOLLOWS_ADDRESSES:
             tail = rows_for(*self._largest_tail().spec)
-            return self.rows * (2 * pages * page + most_stretches(pages + 1) * segment + 4 * tail)
+            return self.rows * (2 * pages * page + listable_stretches(pages + 1) * segment + 4 * tail)
         capacities = (min(self.recipe.window + PAGE, held) if form.packs else held for form in self.forms)
         tail = rows_for(*TailShape(self.forms, tuple(capacities), self.recipe.pinned, schedule.PIN_QUERIES).spec)
         return self.rows * (pages * page + segment * bool(pages) + tail)
@@ -79,7 +80,7 @@ class Sizes(NamedTuple):
         """Empty, and marked so that Inductor captures them in a CUDA graph where they are."""
         pages, tail = pages_for(self.max_length) if self.geometry.layouts else 0, self._largest_tail()
         even = -(-self.rows * pages // backend.split_pages(self.rows * pages * self.forms[KEYS].heads))
-        splits = min(even + self.rows * most_stretches(pages), self.rows * pages)
+        splits = min(even + self.rows * listable_stretches(pages), self.rows * pages)
         extent = Extent(self.rows, splits, pages, tail.slots(KEYS), tail.slots(VALUES))
         words = self.rows * (ROW_WORDS + pages * PAGE_WORDS) + splits * SPLIT_WORDS
         table = torch.zeros(words, dtype=torch.int64, device=device)

@@ -255,7 +255,7 @@ class Sequences:
         """Empty every row."""
         with bookkeeping(self.device):
             self.rows, self.settings.horizon = [self._empty_row() for _ in self.rows], self.settings.horizon and 0
-            self.settings.oldest, self.revision = 0, self.revision + 1
+            self.settings.oldest, self.settings.most_budget, self.revision = 0, ENDLESS, self.revision + 1
             self._set_lengths([0] * len(self.rows))
             self.changed()
 

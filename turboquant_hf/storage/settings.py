@@ -22,6 +22,7 @@ class Settings:
     has_queries: bool = False  # it has shown some
     oldest: int = 0  # what is stored before this position is no token, but filler
     horizon: int | None = None  # a crop may go back to this length, however far the sliding window has moved on
+    most_budget: int = ENDLESS  # for a layer that is packed anew, since others may have spent what it saved
     account: Account = field(default_factory=Account)
     commons: Commons = field(default_factory=Commons)
 

@@ -16,7 +16,7 @@ from turboquant_hf.kernels.tables import Geometry, Side
 from turboquant_hf.policy.pinning import MOST_PINS
 from turboquant_hf.storage.contents import Contents
 from turboquant_hf.storage.history import Frame
-from turboquant_hf.storage.reserving import most_stretches
+from turboquant_hf.storage.reserving import listable_stretches
 from turboquant_hf.storage.settings import Settings
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -88,5 +88,5 @@ def check_row(prefix: str, settings: Settings, geometry: Geometry, row: Contents
     repeated = (ordered.diff() == 0) & (ordered[..., 1:] >= 0)
     is_possible = (pins >= -1).all() and (pins < history.end).all() and not repeated.any()
     require(is_possible and (geometry.layouts or not pins.numel()), f"{prefix} has pins at impossible positions")
-    is_listable = not settings.max_length or len(history.stretches) <= most_stretches(history.pages)
+    is_listable = not settings.max_length or len(history.stretches) <= listable_stretches(history.pages)
     require(is_listable, f"{prefix} has impossible segments")
