@@ -11,8 +11,10 @@ from turboquant_hf.format.layout import CHUNK, Layout, padded
 from turboquant_hf.format.method import Fit, Method
 from turboquant_hf.format.moments import Moment, Sample, mean, page_covariance
 
-# Tokens that a fit rests on.
-MOST_TOKENS = 4096
+
+def most_tokens(width: int) -> int:
+    """That a fit rests on."""
+    return max(16 * width, 2048)
 
 
 class Centred(Method):
@@ -36,7 +38,8 @@ class Fitted(Method):
         return Centred().value_layout(width, shares)
 
     def fit(self, layout: Layout, tokens: Sample, queries: Sample | None, seed: int) -> Fit:
-        spectrum = Spectrum.of(page_covariance(tokens, MOST_TOKENS), Moment.of(queries) if queries else None)
+        spread = page_covariance(tokens, most_tokens(layout.width))
+        spectrum = Spectrum.of(spread, Moment.of(queries) if queries else None)
         bits = torch.tensor(layout.bits, device="cpu").repeat_interleave(CHUNK).to(tokens.vectors.device)
         matrix, importance = spectrum.levelled(bits)
         return Fit(basis=Basis(finished(layout, matrix[0], seed), importance[0]))

@@ -31,8 +31,13 @@ class Moment(NamedTuple):
 
     @classmethod
     def of(cls, sample: Sample) -> Self:
-        vectors = sample.vectors.float().where(sample.valid[:, None, :, None], 0)
-        count = sample.valid.sum(-1).float()[:, None, None, None]
+        return cls.consuming(sample.vectors.to(torch.float32, copy=True), sample.valid)
+
+    @classmethod
+    def consuming(cls, vectors: Tensor, valid: Tensor) -> Self:
+        """Of float32 vectors that it may overwrite."""
+        vectors.masked_fill_(~valid[:, None, :, None], 0)
+        count = valid.sum(-1).float()[:, None, None, None]
         return cls(vectors.mT @ vectors / count.clamp_min(1), count)
 
     def normalised(self) -> Tensor:
@@ -63,17 +68,17 @@ def mean(vectors: Tensor, valid: Tensor) -> Tensor:
 def covariance(centre: Tensor, sample: Sample, most: int) -> Moment:
     """Around `centre` [batch, heads, padded], from about `most` of the vectors."""
     vectors, valid = sample
-    stride = -(-vectors.shape[2] // most)
-    centred = vectors[:, :, ::stride].float() - centre[:, :, None, : vectors.shape[3]]
-    return Moment.of(Sample(centred, valid[:, ::stride]))
+    stride = max(round(vectors.shape[2] / most), 1)
+    centred = vectors[:, :, ::stride].to(torch.float32, copy=True).sub_(centre[:, :, None, : vectors.shape[3]].float())
+    return Moment.consuming(centred, valid[:, ::stride])
 
 
 def page_covariance(sample: Sample, most: int) -> Moment:
     """Around each page's mean, from about `most` of the vectors [batch, heads, pages * PAGE, width]."""
     vectors, valid = sample
     count = max(vectors.shape[2] // PAGE, 1)
-    stride = -(-count * PAGE // most)
-    vectors = vectors.unflatten(2, (count, -1))[:, :, :, ::stride].float()
+    stride = max(round(count * PAGE / most), 1)
+    vectors = vectors.unflatten(2, (count, -1))[:, :, :, ::stride].to(torch.float32, copy=True)
     valid = valid.unflatten(1, (count, -1))[:, :, ::stride]
-    centred = vectors - mean(vectors, valid)[..., None, : vectors.shape[-1]].float()
-    return Moment.of(Sample(centred.flatten(2, 3), valid.flatten(1)))
+    vectors -= mean(vectors, valid)[..., None, : vectors.shape[-1]].float()
+    return Moment.consuming(vectors.flatten(2, 3), valid.flatten(1))

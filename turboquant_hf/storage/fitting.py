@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from turboquant_hf.format import allotted
 from turboquant_hf.format.bases import Basis
-from turboquant_hf.format.fitted import MOST_TOKENS, Spectrum
+from turboquant_hf.format.fitted import Spectrum, most_tokens
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES, pages_for
 from turboquant_hf.format.method import Fit
 from turboquant_hf.format.moments import Moment, Sample, covariance, mean, page_covariance
@@ -83,14 +83,16 @@ class Fitting:
 
     def _waiting(self, side: int) -> Sample:
         vectors = self.tails.recent(side, self.start, self.length)
-        return Sample(vectors[:, :, -MOST_TOKENS:], or_all(self.waiting_typical[:, -MOST_TOKENS:]))
+        latest = slice(-2 * most_tokens(vectors.shape[3]), None)
+        return Sample(vectors[:, :, latest], or_all(self.waiting_typical[:, latest]))
 
     def _moment(self, vectors: Tensor, measure: Callable[[Sample, int], Moment]) -> Moment:
         """Packed tokens have lost what their fit dropped, so the waiting ones count for at least half."""
-        whole, packed = measure(self._pages(vectors), MOST_TOKENS), pages_for(self.start - self.first) * PAGE
+        most, packed = most_tokens(vectors.shape[3]), pages_for(self.start - self.first) * PAGE
+        whole = measure(self._pages(vectors), most)
         if packed <= 0 or vectors.shape[2] < packed + PAGE:
             return whole
-        fresh = measure(self._pages(vectors, packed), MOST_TOKENS)
+        fresh = measure(self._pages(vectors, packed), most)
         return whole._replace(matrix=(whole.matrix + fresh.matrix) / 2)
 
     def _at_stated_widths(self, side: int) -> Iterable[Frame[Block]]:
