@@ -22,7 +22,7 @@ lint: $(VENV)/.dev
 OUT ?= runs
 gpu:
 	$(PYTHON) -m turboquant_hf selftest
-	$(PYTHON) -m pytest -q -n 8 tests/test_kernels.py tests/test_generation.py tests/test_families.py tests/test_storage.py \
+	$(PYTHON) -m pytest -q -n 8 tests/test_kernels.py tests/test_encoders.py tests/test_generation.py tests/test_families.py tests/test_storage.py \
 		tests/test_sequences.py tests/test_sharing.py tests/test_replay.py
 	$(PYTHON) -m turboquant_hf bench --quick --output $(OUT)/bench
 	$(PYTHON) -m turboquant_hf bench --suite host --output $(OUT)/host

@@ -34,8 +34,11 @@ class Backend(Protocol):
     def split_pages(self, head_pages: int) -> int:
         """The most pages that a split should have, in a layer with this many for all its rows and heads."""
 
-    def outruns_sdpa(self, packed: int, exact: int) -> bool:
+    def outruns_sdpa(self, geometry: Geometry, packed: int, exact: int) -> bool:
         """Whether, for a row of so many tokens, `attend` beats dequantizing even for many queries."""
+
+    def rounds_to_bytes(self, geometry: Geometry) -> bool:
+        """Whether `attend` and `logits` round queries and weights to 8 bits, for an error of about 1%."""
 
     def append(self, tables: Tables, keys: Tensor, values: Tensor, starts: Tensor | None) -> None:
         """Write tokens, shaped as `Queries.vectors`, into the windows, and advance the lengths."""

@@ -4,6 +4,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+pytest.register_assert_rewrite("backends")
+
 # Triton decides between compiling and interpreting when it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -68,3 +70,16 @@ def smollm():
 @pytest.fixture(scope="session")
 def pythia():
     return pretrained("EleutherAI/pythia-410m")
+
+
+@pytest.fixture(params=["reference", "cpu", "gpu"])
+def backend(request):
+    from backends import Backend
+
+    return Backend(request.param)
+
+
+@pytest.fixture
+def float_loops(monkeypatch):
+    """For comparisons that are finer than products of bytes. test_cpu_loops.py checks those."""
+    monkeypatch.setenv("TURBOQUANT_CPU_LOOPS", "floats")

@@ -2,22 +2,18 @@
 
 import copy
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
+from backends import LAYOUTS, Backend, encoder_of, poison
 from dense import decode, sdpa_by_row
-from helpers import DEVICE, error
+from helpers import error
 
 from turboquant_hf import Recipe
 from turboquant_hf.format import allotted
 from turboquant_hf.format.allotted import Record
-from turboquant_hf.format.bases import Basis, encoder_for, plain_basis
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES
 from turboquant_hf.format.notes import HIDDEN, SEEN, UNSEEN
-from turboquant_hf.kernels import reference
-from turboquant_hf.kernels.backend import load
-from turboquant_hf.kernels.cpu import simd, threads
 from turboquant_hf.kernels.tables import ENDLESS, Queries
 from turboquant_hf.policy.queries import Observation
 from turboquant_hf.storage import attention
@@ -26,99 +22,7 @@ from turboquant_hf.storage.settings import Settings
 from turboquant_hf.storage.tails import Tails
 from turboquant_hf.storage.upkeep import finish, upkeep
 
-TOLERANCE = {"reference": 1e-5, "cpu": 1e-5, "gpu": 2e-3}  # the GPU's products take fp16 operands
-LAYOUTS = {
-    "default-128": ("default", 128),
-    "default-72": ("default", 72),
-    "extreme-64": ("extreme", 64),
-    "six-bits": (Recipe(bits=6), 48),
-    "stated-128": (Recipe(3, 3), 128),
-    "qjl-fitted": (Recipe(key_bits=[3, 2], key_signs="qjl"), 32),
-    "paper-48": ("paper", 48),
-    "paper-2.5": ("paper-2.5", 64),
-    "every-width": (Recipe(key_bits=[8, 7, 6, 5], value_bits=[7, 5, 2, 1], key_signs="none"), 64),
-    "wide-tables": (Recipe(method="published", key_bits=[8, 5], value_bits=[6, 4], key_signs="none"), 32),
-}
-
-
-def poison(layer):
-    """Every unused slot becomes NaN."""
-    for row, length in zip(layer.rows, layer.lengths, strict=True):
-        tail = Tails.of([row.tail], length)
-        for side, form in enumerate(layer.forms):
-            tail.parts[side][:, :, tail.shape.pinned(side) + length - tail.starts[side] :] = torch.nan
-            if form.packs:
-                tail.parts[side][:, :, : tail.shape.pins][tail.parts.pins < 0] = torch.nan
-            if form.packs and row.history.end % PAGE:
-                row.history.runs[-1].codes[side].tensor[..., row.history.end % PAGE :] = 0x7FC1
-
-
-class Backend:
-    def __init__(self, name):
-        if name == "gpu":
-            pytest.importorskip("triton")
-        self.kernels = load("triton" if name == "gpu" else name)
-        self.device, self.tolerance = "cpu" if name == "cpu" else DEVICE, TOLERANCE[name]
-
-    def randn(self, *shape):
-        return torch.randn(shape).to(self.device)
-
-    def tokens(self, batch, count, width):
-        """Channels differ in size, and more so in the second head, so that every width gets allotted."""
-        sizes = torch.stack([torch.logspace(0, -fall, width) for fall in (0.5, 2)])[:, None]
-        return self.randn(batch, 2, count, width) * sizes.to(self.device) + 1
-
-    def layer(
-        self, recipe, width, length=None, dtype=torch.float32, batch=2, size=1.0, pieces=1, value_width=None, **settings
-    ):
-        """A layer whose last page is partly filled, and whose unused slots are all NaN."""
-        widths = (width, value_width or width)
-        length, layer = length or max(4 * max(widths), 256) + 150, None
-        for _ in range(pieces):
-            keys, values = (self.tokens(batch, length // pieces, n).mul(size).to(dtype) for n in widths)
-            layer = layer or Sequences.like(Settings(Recipe.load(recipe), has_queries=True, **settings), keys, values)
-            self.prompt(layer, keys, values)
-        layer.crop([layer.rows[0].history.end - 37] * batch)
-        upkeep([layer], 45)
-        layer.append(keys[:, :, :45], values[:, :, :45])
-        poison(layer)
-        return layer
-
-    def prompt(self, layer, keys, values, marks=None):
-        upkeep([layer], tokens := keys.shape[2])
-        layer.append(keys, values)
-        finish(layer, Observation(tokens, self.randn(len(keys), 2, 1, tokens, keys.shape[3]), 0.3, marks))
-
-    def close(self, actual, expected, tolerance=0):
-        tolerance = max(tolerance, self.tolerance)
-        assert error(actual, expected) < tolerance
-        assert (actual - expected).abs().max() < 4 * tolerance * expected.abs().max()
-
-    def check_attention(self, layer, query, mask=None, scale=0.3, tolerance=0, tables=None):
-        origin = layer.settings.visible_from(layer.length - 1)
-        keys, values = (torch.stack(decode(layer, side))[:, :, origin:] for side in (KEYS, VALUES))
-        bias = mask if mask is None or mask.dtype == torch.bool else mask.double()
-        expected = torch.nn.functional.scaled_dot_product_attention(
-            query.double(), keys, values, bias, scale=scale, enable_gqa=True
-        )
-        queries = Queries(query, 1, origin, layer.length - origin, scale, mask)
-        actual = attention.attend(self.kernels, tables or layer.tables, queries)[0]
-        assert actual.dtype == query.dtype
-        self.close(actual, expected, tolerance)
-        return actual
-
-    def check_reading(self, layer, tables=None):
-        """Every kernel that reads pages, for three query heads a group."""
-        origin, tables = layer.settings.visible_from(layer.length - 1), tables or layer.tables
-        keys, values = (torch.stack(decode(layer, side))[:, :, origin:] for side in (KEYS, VALUES))
-        batch, heads, size, width = keys.shape
-        query, weights = self.randn(batch, heads, 3, width), self.randn(batch, heads, 3, size) * 50
-        self.check_attention(layer, query.view(batch, -1, 1, width), tables=tables)
-        self.close(self.kernels.logits(tables, Queries(query, 1, origin, size)), query.double() @ keys.mT)
-        self.close(self.kernels.weighted_sum(tables, Queries(weights, 1, origin, size)), weights.double() @ values)
-        self.close(attention.dequantize(self.kernels, tables, KEYS, origin, size, True), keys)
-        self.kernels.dequantize(tables, VALUES, origin, 1, out := self.randn(*values[:, 1:].shape))
-        self.close(out, values[:, 1:])
+pytestmark = pytest.mark.usefixtures("float_loops")
 
 
 def with_a_segment_for_each_run(layer):
@@ -133,11 +37,6 @@ def with_a_segment_for_each_run(layer):
             runs.append(replace(run, segment=replace(run.segment, frames=frames)))
         layer.rows[index] = row._replace(history=replace(row.history, runs=tuple(runs)))
     layer.changed()
-
-
-@pytest.fixture(params=["reference", "cpu", "gpu"])
-def backend(request):
-    return Backend(request.param)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -271,23 +170,6 @@ def test_the_widest_head(backend):
     )
 
 
-def encoder_of(layer, side):
-    """Each row's."""
-    layout, segments = layer.geometry.sides[side].layout, [row.history.segment for row in layer.rows]
-    frames = [segment.frames[side] for segment in segments]
-    bases = [(x.basis.tensor, x.importance.tensor) if x.basis else plain_basis(layout, 0, layer.device) for x in frames]
-    basis = Basis(*map(torch.stack, zip(*bases, strict=True)))
-    return layout, encoder_for(layout, basis, max(segment.page_rows[side] for segment in segments))
-
-
-def levels_of(layout, encoder, words):
-    """[heads * PAGE, columns], of one page of one row."""
-    if encoder.plan is None:
-        return reference.unpack(layout, words.flatten(0, 2))
-    rows = words[0, 0, 0, allotted.code_rows(encoder.plan[0])]
-    return allotted.scaled_levels(encoder.plan[0], rows, torch.float32).flatten(0, 1)
-
-
 def test_nan_stays_in_its_row_and_stays_nan(backend):
     layer, vectors = backend.layer("default", 32), backend.randn(2, 2, PAGE, 32)
     vectors[:, :, 50:90, 5] = torch.nan
@@ -297,34 +179,6 @@ def test_nan_stays_in_its_row_and_stays_nan(backend):
     codes[:1] = words[:, 0, :, : codes.shape[2]]
     out = backend.kernels.attend(layer.tables, Queries(backend.randn(2, 2, 1, 32), 1, 0, layer.length))
     assert out[0].isnan().all() and out[1].isfinite().all()
-
-
-@pytest.mark.parametrize("name", LAYOUTS)
-@pytest.mark.parametrize("backend", ["cpu", "gpu"], indirect=True)
-def test_encode_writes_float64s_codes(backend, name):
-    recipe, width = LAYOUTS[name]
-    layer = backend.layer(recipe, width, batch=1)
-    for side in (KEYS, VALUES):
-        layout, encoder = encoder_of(layer, side)
-        vectors, means = (
-            backend.randn(1, PAGE, 2, width).transpose(1, 2).bfloat16(),
-            backend.randn(1, 2, 1, layout.padded),
-        )
-        vectors[0, 0, 3] = (means := means.bfloat16())[0, 0, 0, :width]  # encodes a zero vector
-        actual = backend.kernels.encode(layout, vectors, means, encoder)
-        expected = reference.encode(layout, vectors, means, encoder._replace(matrix=encoder.matrix.double()))
-        # A coordinate on a cell's edge may round either way.
-        decoded, wanted = (levels_of(layout, encoder, words) for words in (actual, expected))
-        assert (decoded != wanted).any(-1).float().mean() < 0.04
-        assert error(decoded, wanted) < 0.02 and not decoded[3].any()
-
-
-@pytest.mark.parametrize("backend", ["cpu", "gpu"], indirect=True)
-@pytest.mark.parametrize("recipe", ["extreme", Recipe(3, 3)], ids=["allotted", "stated"])
-def test_encode_gives_each_row_and_page_its_own_basis_and_mean(backend, recipe):
-    layout, encoder = encoder_of(backend.layer(recipe, 32), KEYS)
-    operands = (layout, backend.randn(2, 2, 2 * PAGE, 32), backend.randn(2, 2, 2, 32).bfloat16(), encoder)
-    assert (backend.kernels.encode(*operands) != reference.encode(*operands)).float().mean() < 2e-3
 
 
 @pytest.mark.parametrize(("width", "value_width"), [(32, 32), (72, 32), (32, 80)])
@@ -375,28 +229,6 @@ def test_a_row_past_its_limit_gives_nan_and_writes_nothing(backend):
     ]
     assert all(out[0].isnan().any() and out[1].isfinite().all() for out in outputs)
     assert torch.equal(layer.rows[0].tail.block.tensor, before)
-
-
-@pytest.mark.parametrize("lanes", [4, 8])
-@pytest.mark.parametrize("name", ["six-bits", "extreme-64", "every-width", "wide-tables"])
-def test_cpus_with_narrower_vectors(monkeypatch, name, lanes):
-    monkeypatch.setattr(simd, "host_lanes", lambda host=simd.host_lanes(): min(lanes, host))  # noqa: B008
-    backend, (recipe, width) = Backend("cpu"), LAYOUTS[name]
-    backend.check_attention(backend.layer(recipe, width), backend.randn(2, 6, 1, width))
-
-
-@pytest.mark.parametrize("openmp", [True, False])
-def test_more_threads_than_one(monkeypatch, request, openmp):
-    if not openmp:
-        monkeypatch.setattr(threads, "_openmp_entry", lambda: None)
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
-    torch.set_num_threads(3)
-    backend = Backend("cpu")
-    layer = backend.layer("default", 32, length=3000)
-    backend.check_reading(layer)
-    layout, encoder = encoder_of(layer, KEYS)
-    operands = (layout, backend.randn(1, 2, 8 * PAGE, 32), backend.randn(1, 2, 8, 32).bfloat16(), encoder)
-    assert (backend.kernels.encode(*operands) != reference.encode(*operands)).float().mean() < 1e-3
 
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"], indirect=True)

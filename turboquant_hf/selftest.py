@@ -21,6 +21,8 @@ from turboquant_hf.vectors import TurboQuant, TurboQuantConfig
 
 # Of relative RMS error against float64. The GPU's fp16 operands give about a quarter of it.
 TOLERANCE = 4e-3
+# For products of bytes, which give about half of it. The codes' own error is ten times as large.
+BYTES_TOLERANCE = 0.02
 # Preset, head width and dtype. A dtype changes how every layout loads and stores alike, so one preset tries them.
 CASES = (
     ("default", 128, torch.float32),
@@ -100,6 +102,7 @@ def _errors(
     twin = copy.deepcopy(layer)
     twin.move(_CPU)
     tables, rounded = layer.tables, TOLERANCE + torch.finfo(dtype).eps / 2  # for results that come in `dtype`
+    coarse = BYTES_TOLERANCE if backend.rounds_to_bytes(layer.geometry) else rounded
     call = Queries(query, 2, 0, _TOKENS, width**-0.5, mask)
     precise, weights = call._replace(vectors=_precise(query), mask=mask.cpu()), mask.expand(-1, 6, -1, -1).to(dtype)
 
@@ -108,8 +111,8 @@ def _errors(
         return torch.cat(list(sides))
 
     yield "encode", _encoding_error(backend, layer, keys), TOLERANCE
-    yield "attend", relative_error(backend.attend(tables, call), reference.attend(twin.tables, precise)), rounded
-    yield "logits", relative_error(backend.logits(tables, call), reference.logits(twin.tables, precise)), rounded
+    yield "attend", relative_error(backend.attend(tables, call), reference.attend(twin.tables, precise)), coarse
+    yield "logits", relative_error(backend.logits(tables, call), reference.logits(twin.tables, precise)), coarse
     sums = reference.weighted_sum(twin.tables, precise._replace(vectors=_precise(weights)))
     yield "weighted sum", relative_error(backend.weighted_sum(tables, call._replace(vectors=weights)), sums), rounded
     yield "dequantize", relative_error(tokens(backend, layer), tokens(reference, twin)), rounded

@@ -12,7 +12,8 @@ from torch.nn.functional import pad
 from turboquant_hf.format.bases import Encoder
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES, Layout, pages_for
 from turboquant_hf.kernels import reference
-from turboquant_hf.kernels.cpu import attention, copying, encoding, simd, vectors
+from turboquant_hf.kernels.cpu import attention, copying, dense, encoding, floats, forms, integers, vectors
+from turboquant_hf.kernels.cpu.forms import Form
 from turboquant_hf.kernels.cpu.threads import launch
 from turboquant_hf.kernels.tables import (
     ROW,
@@ -54,9 +55,14 @@ def split_pages(head_pages: int) -> int:
     return min(max(head_pages // (4 * torch.get_num_threads()), 4), _MOST_PAGES)
 
 
-def outruns_sdpa(packed: int, exact: int) -> bool:
-    """It does on packed tokens, given wide vectors alone."""
-    return packed >= 4 * exact and simd.host_lanes() == 16 and not simd.host_has_matrix_units()
+def rounds_to_bytes(geometry: Geometry) -> bool:
+    return geometry.is_allotted and forms.chosen().depth > 0
+
+
+def outruns_sdpa(geometry: Geometry, packed: int, exact: int) -> bool:
+    """It does on packed tokens, given bytes or wide vectors."""
+    is_fast = rounds_to_bytes(geometry) or forms.chosen().lanes == 16
+    return packed >= 4 * exact and is_fast and not forms.has_matrix_units()
 
 
 def _block(queries: int) -> int:
@@ -79,32 +85,38 @@ def append(tables: Tables, keys: Tensor, values: Tensor, starts: Tensor | None) 
 
 
 @cache
-def _routines(geometry: Geometry, block: int, has_pages: bool, lanes: int) -> np.ndarray:
-    def of(side: Side, dense: simd.Routine, page: simd.Routine) -> attention.Routines:
-        routines = attention.Routines(side.width, side.dtype.itemsize, dense(side.dtype, side.width, block))
-        if not (has_pages and (layout := side.layout)):
+def _routines(geometry: Geometry, block: int, has_pages: bool, form: Form) -> np.ndarray:
+    def of(side: int) -> attention.Routines:
+        (_, width, dtype, layout), lanes = geometry.sides[side], form.lanes
+        product = dense.dots if side == KEYS else dense.sums
+        routines = attention.Routines(width, dtype.itemsize, product(dtype, width, block, lanes))
+        if not (has_pages and layout):
             return routines
-        is_allotted = layout.method.is_allotted
-        return routines._replace(
+        routines = routines._replace(
             padded=layout.padded,
             columns=layout.columns,
             lanes=lanes,
-            page=page(layout, block, lanes),
-            basis=dense(torch.int8 if is_allotted else torch.bfloat16, layout.padded, block),
-            mean=simd.dense_dots(torch.bfloat16, layout.padded, block),
-            is_allotted=is_allotted,
+            basis=product(torch.int8 if geometry.is_allotted else torch.bfloat16, layout.padded, block, lanes),
+            mean=dense.dots(torch.bfloat16, layout.padded, block, lanes),
+            is_allotted=geometry.is_allotted,
         )
+        if not (form.depth and geometry.is_allotted):
+            return routines._replace(
+                page=(floats.score_page if side == KEYS else floats.sum_page)(layout, block, lanes)
+            )
+        if side == KEYS:
+            return routines._replace(depth=form.depth, page=integers.score_page(block, form))
+        wide = floats.sum_page(layout, block, lanes, integers.MOST_VALUE_BITS + 1)
+        return routines._replace(depth=form.depth, page=integers.sum_page(layout.columns, block, form), wide_page=wide)
 
-    keys, values = geometry.sides
-    sides = [of(keys, simd.dense_dots, simd.score_page), of(values, simd.dense_sums, simd.sum_page)]
-    return np.array(sides, attention.ROUTINES)
+    return np.array([of(KEYS), of(VALUES)], attention.ROUTINES)
 
 
 def _run(mode: int, tables: Tables, queries: Queries, side: int, out: Tensor) -> Tensor:
-    floats, mask, geometry = queries.vectors.float().contiguous(), queries.mask, tables.geometry
+    given, mask, geometry = queries.vectors.float().contiguous(), queries.mask, tables.geometry
     heads = geometry.sides[side].heads
-    group = floats.shape[1] // heads
-    block = _block(max(group * (floats.shape[2] if queries.starts is None else queries.tokens), 1))
+    group = given.shape[1] // heads
+    block = _block(max(group * (given.shape[2] if queries.starts is None else queries.tokens), 1))
     call = attention.Call(
         mode=mode,
         table=tables.table.data_ptr(),
@@ -113,10 +125,10 @@ def _run(mode: int, tables: Tables, queries: Queries, side: int, out: Tensor) ->
         rows=tables.extent.rows,
         heads=heads,
         sliding_window=geometry.sliding_window,
-        vectors=floats.data_ptr(),
+        vectors=given.data_ptr(),
         out=out.data_ptr(),
         group=group,
-        queries=floats.shape[2],
+        queries=given.shape[2],
         block=block,
         tokens=queries.tokens,
         origin=queries.origin,
@@ -129,7 +141,9 @@ def _run(mode: int, tables: Tables, queries: Queries, side: int, out: Tensor) ->
         mask = with_dense_vectors(mask if is_bool else mask.float())
         row, head, query = (stride * mask.itemsize for stride in broadcast_strides(mask))
         call = call._replace(mask=mask.data_ptr(), mask_is_bool=is_bool, mask_row=row, mask_head=head, mask_query=query)
-    routines = _routines(geometry, block, tables.extent.splits > 0, simd.host_lanes())
+    # Weights that a model hands in may be negative.
+    form = forms.chosen() if mode != attention.WEIGHTED_SUM else Form(forms.chosen().lanes)
+    routines = _routines(geometry, block, tables.extent.splits > 0, form)
     calls = np.array([call], attention.CALL)
     launch(attention.attend, calls, routines, float(queries.scale), *attention.scratch_for(calls, routines))
     return out.to(queries.vectors.dtype)
@@ -176,7 +190,7 @@ def dequantize(tables: Tables, side: int, origin: int, first_head: int, out: Ten
         if low < high:
             shapes = (layout.columns, pages * PAGE), (layout.columns, layout.padded), (pages, layout.padded)
             levels, bases, means = parts = [out.new_empty(heads, *shape, dtype=torch.float32) for shape in shapes]
-            routine = simd.unpack_page(layout, simd.host_lanes())
+            routine = floats.unpack_page(layout, forms.chosen().lanes)
             arrays = tuple(part.numpy() for part in parts)
             copying.unpack(routine, layout.method.is_allotted, address, split, side, first_head, arrays)
             block = levels.mT @ bases[..., :width]
@@ -214,7 +228,7 @@ def encode(layout: Layout, vectors: Tensor, means: Tensor, encoder: Encoder) -> 
 
 def unpack(layout: Layout, slab: Tensor) -> Tensor:
     out = slab.new_empty(layout.columns, len(slab) * PAGE, dtype=torch.float32)
-    vectors.unpack(simd.unpack_page(layout, simd.host_lanes()), slab.numpy(), out.numpy())
+    vectors.unpack(floats.unpack_page(layout, forms.chosen().lanes), slab.numpy(), out.numpy())
     return out.mT
 
 
@@ -227,15 +241,15 @@ def _blocks(x: Tensor, width: int) -> Tensor:
 def score(layout: Layout, slabs: Sequence[Tensor], count: int, coded: Tensor) -> Tensor:
     pages, blocks = page_addresses(slabs), _blocks(coded, layout.columns)
     out = blocks.new_empty(*blocks.shape[:2], len(pages) * PAGE)
-    routine = simd.score_page(layout, blocks.shape[1], simd.host_lanes())
+    routine = floats.score_page(layout, blocks.shape[1], forms.chosen().lanes)
     launch(vectors.score, routine, pages, split_pages(len(pages)), blocks.numpy(), out.numpy())
     return out.flatten(0, 1)[: len(coded), :count]
 
 
 def accumulate(layout: Layout, slabs: Sequence[Tensor], weights: Tensor) -> Tensor:
-    pages, lanes = page_addresses(slabs), simd.host_lanes()
+    pages, lanes = page_addresses(slabs), forms.chosen().lanes
     blocks, step = _blocks(weights, len(pages) * PAGE), split_pages(len(pages))
     out = blocks.new_empty(-(-len(pages) // step), *blocks.shape[:2], layout.columns)
-    routine = simd.sum_page(layout, blocks.shape[1], lanes)
+    routine = floats.sum_page(layout, blocks.shape[1], lanes)
     launch(vectors.accumulate, routine, lanes, pages, step, blocks.numpy(), out.numpy())
     return out.sum(0).flatten(0, 1)[: len(weights)]

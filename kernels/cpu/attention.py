@@ -1,4 +1,4 @@
-"""Flash decoding on the CPU, in Numba, around the vector routines of `simd`.
+"""Flash decoding on the CPU, in Numba, around the vector routines of `floats`, `integers` and `dense`.
 
 A task is one head of one row, and a block of its queries. Its work is cut into items, one for each split of pages and
 one for the exact tokens. Threads take items from a shared counter, and whichever finishes a task's last item merges
@@ -14,22 +14,26 @@ import numpy as np
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES
 from turboquant_hf.format.notes import HIDDEN, LOG_SPACING, SEEN
 from turboquant_hf.kernels.cpu.copying import entry_of, row_of, split_of
+from turboquant_hf.kernels.cpu.integers import MOST_VALUE_BITS
 from turboquant_hf.kernels.cpu.intrinsics import pointer, run
 from turboquant_hf.kernels.cpu.jit import kernel
 from turboquant_hf.kernels.cpu.loops import (
     Array,
     Record,
+    add_pages,
     exponentiate,
     f32,
+    fold,
     from_bfloat16,
     parts_of,
     scale_rows,
     score_pages,
     scratch,
-    sum_pages,
     take,
     to_bfloat16,
+    zeros,
 )
+from turboquant_hf.kernels.cpu.rounding import bits_of, passes_of, to_levels
 from turboquant_hf.kernels.cpu.threads import Team, in_parallel
 from turboquant_hf.kernels.tables import record
 
@@ -49,6 +53,8 @@ class Routines(NamedTuple):
     basis: int = 0
     mean: int = 0
     is_allotted: int = 0
+    depth: int = 0  # of the form, where `page` multiplies bytes
+    wide_page: int = 0  # for the chunks of values that it then leaves out
 
 
 class Call(NamedTuple):
@@ -194,16 +200,25 @@ def _score_split(call: Record, keys: Record, task: Task, split: Record, scale: f
     if keys.is_allotted:
         scale_rows(coded.reshape(call.block, -1), parts.coordinates)
     pages = _pages(call, task, split, KEYS)
-    score_pages(keys.page, pages, parts.plan, coded.ctypes.data, scores.ctypes.data, scores.shape[1])
+    if keys.depth:
+        coded = passes_of(coded.reshape(call.block, -1), parts.plan, keys.lanes, keys.depth).view(f32)
+    score_pages(keys.page, pages, parts.plan, coded, scores.ctypes.data, scores.shape[1])
 
 
 @kernel
 def _sum_split(call: Record, values: Record, task: Task, split: Record, weights: Array, out: Array) -> None:
     """Values come out of their coordinates once, after they are summed."""
-    sums, rotated = scratch(call.block * values.columns), np.empty((call.block, values.padded), f32)
+    size, rotated = call.block * values.columns, np.empty((call.block, values.padded), f32)
     basis = split.frames[VALUES].basis + task.head * split.frames[VALUES].basis_stride
     parts, pages = parts_of(basis, values.padded), _pages(call, task, split, VALUES)
-    sum_pages(values.page, values.lanes, pages, parts.plan, weights.ctypes.data, weights.shape[1], sums)
+    lanes, folded = zeros((size + call.block) * values.lanes), scratch(size + call.block)
+    add_pages(values.page, pages, parts.plan, weights.ctypes.data, weights.shape[1], lanes)
+    if values.depth and bits_of(parts.plan, 0) > MOST_VALUE_BITS:
+        add_pages(values.wide_page, pages, parts.plan, weights.ctypes.data, weights.shape[1], lanes)
+    fold(lanes, folded)
+    sums = folded[:size]
+    if values.depth:
+        to_levels(sums.reshape(call.block, -1), folded[size:], parts.plan)
     if values.is_allotted:
         scale_rows(sums.reshape(call.block, -1), parts.coordinates)
     run(values.basis, basis, 0, sums.ctypes.data, rotated.ctypes.data, values.columns, 0)

@@ -40,7 +40,7 @@ def copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
 
 @intrinsic
 def run(typing: Any, routine: Any, source: Any, ahead: Any, operand: Any, result: Any, n: Any, plan: Any) -> Any:
-    """Call a routine of `simd`. All its pointers are given as addresses."""
+    """Call a routine that an `Emitter` has made. All its pointers are given as addresses."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         function = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 6)

@@ -1,7 +1,6 @@
 """Compiling Numba kernels and vector routines, and keeping them on disk for later processes where that is allowed."""
 
 import hashlib
-import inspect
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +15,7 @@ from numba import njit
 from numba.core.compiler_lock import global_compiler_lock
 from numba.misc.appdirs import user_cache_dir
 
-from turboquant_hf.format import codebooks, layout
+from turboquant_hf.format import allotted, codebooks, layout
 
 ENTRY = "routine"
 _engines: list[Any] = []  # An engine owns its machine code.
@@ -68,15 +67,22 @@ def _kept(key: bytes, build: Callable[[], bytes]) -> bytes:
     return code
 
 
+@cache
+def _sources() -> bytes:
+    files = (
+        *sorted(Path(__file__).parent.glob("*.py")),
+        *(Path(x.__file__ or "") for x in (allotted, codebooks, layout)),
+    )
+    return b"".join(file.read_bytes() for file in files)
+
+
 def routine(emit: Callable[..., ir.Module]) -> Callable[..., int]:
     """Make a function that emits a routine return that routine's address."""
-    files = (__file__, inspect.getfile(emit), layout.__file__, codebooks.__file__)
-    sources = b"".join(Path(file).read_bytes() for file in files)
 
     @cache
     @wraps(emit)
     def address(*args: Any) -> int:
-        key = repr((emit.__name__, args, _host(), llvmlite.__version__)).encode() + sources
+        key = repr((emit.__name__, args, _host(), llvmlite.__version__)).encode() + _sources()
         with global_compiler_lock:  # LLVM is shared with Numba, and is not thread-safe
             code = _kept(key, lambda: _compile(emit(*args)))
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())

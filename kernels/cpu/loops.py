@@ -65,27 +65,32 @@ def from_bfloat16(bits: int) -> float:
 
 
 @kernel
-def score_pages(routine: int, pages: Array, plan: int, coded: int, scores: int, stride: int) -> None:
+def score_pages(routine: int, pages: Array, plan: int, coded: Array, scores: int, stride: int) -> None:
     """Add the products of coded queries with the pages at these addresses to rows of scores."""
     for i in range(len(pages)):
-        run(routine, pages[i], pages[min(i + 1, len(pages) - 1)], coded, scores + 4 * PAGE * i, stride, plan)
+        run(
+            routine, pages[i], pages[min(i + 1, len(pages) - 1)], coded.ctypes.data, scores + 4 * PAGE * i, stride, plan
+        )
 
 
 @kernel
-def sum_pages(routine: int, lane_count: int, pages: Array, plan: int, weights: int, stride: int, out: Array) -> None:
-    """The weighted sums of those pages' scaled levels, into `out`, which is [rows * columns]."""
-    lanes = scratch(len(out) * lane_count)
-    lanes[:] = 0
+def add_pages(routine: int, pages: Array, plan: int, weights: int, stride: int, lanes: Array) -> None:
     for i in range(len(pages)):
-        run(
-            routine,
-            pages[i],
-            pages[min(i + 1, len(pages) - 1)],
-            weights + 4 * PAGE * i,
-            lanes.ctypes.data,
-            stride,
-            plan,
-        )
+        ahead = pages[min(i + 1, len(pages) - 1)]
+        run(routine, pages[i], ahead, weights + 4 * PAGE * i, lanes.ctypes.data, stride, plan)
+
+
+@kernel
+def zeros(count: int) -> Array:
+    out = scratch(count)
+    for i in range(count):
+        out[i] = 0
+    return out
+
+
+@kernel
+def fold(lanes: Array, out: Array) -> None:
+    """Sum each run of lanes, of which there are as many as `out` has places."""
     # Folding by a constant factor lets LLVM vectorise across the sums.
     size = len(lanes)
     while size > len(out):

@@ -3,7 +3,7 @@
 from turboquant_hf.format.layout import PAGE
 from turboquant_hf.kernels.cpu.intrinsics import run
 from turboquant_hf.kernels.cpu.jit import kernel
-from turboquant_hf.kernels.cpu.loops import Array, score_pages, sum_pages, take
+from turboquant_hf.kernels.cpu.loops import Array, add_pages, fold, score_pages, take, zeros
 from turboquant_hf.kernels.cpu.threads import Team, in_parallel
 
 
@@ -14,7 +14,7 @@ def _score(counter: Array, routine: int, pages: Array, step: int, coded: Array, 
         for block in range(len(coded)):
             out[block, :, first * PAGE : (first + step) * PAGE] = 0
             scores = out[block].ctypes.data + 4 * PAGE * first
-            score_pages(routine, pages[first : first + step], 0, coded[block].ctypes.data, scores, out.shape[2])
+            score_pages(routine, pages[first : first + step], 0, coded[block], scores, out.shape[2])
         first = take(counter) * step
 
 
@@ -30,7 +30,9 @@ def _accumulate(counter: Array, routine: int, lanes: int, pages: Array, step: in
     while split < len(out):
         for block in range(len(weights)):
             source, own = weights[block].ctypes.data + 4 * PAGE * split * step, pages[split * step :][:step]
-            sum_pages(routine, lanes, own, 0, source, weights.shape[2], out[split, block].reshape(-1))
+            sums = zeros(out[split, block].size * lanes)
+            add_pages(routine, own, 0, source, weights.shape[2], sums)
+            fold(sums, out[split, block].reshape(-1))
         split = take(counter)
 
 

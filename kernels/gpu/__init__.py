@@ -60,7 +60,11 @@ def split_pages(head_pages: int) -> int:
     return max(cdiv(head_pages, _PROGRAMS), _FEWEST_PAGES)
 
 
-def outruns_sdpa(packed: int, exact: int) -> bool:
+def rounds_to_bytes(geometry: Geometry) -> bool:
+    return False
+
+
+def outruns_sdpa(geometry: Geometry, packed: int, exact: int) -> bool:
     return False
 
 

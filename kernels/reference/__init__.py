@@ -36,7 +36,11 @@ def split_pages(head_pages: int) -> int:
     return max(head_pages, 1)
 
 
-def outruns_sdpa(packed: int, exact: int) -> bool:
+def rounds_to_bytes(geometry: Geometry) -> bool:
+    return False
+
+
+def outruns_sdpa(geometry: Geometry, packed: int, exact: int) -> bool:
     return False
 
 

@@ -92,7 +92,9 @@ def attend(backend: Backend, tables: Tables, queries: Queries) -> tuple[Tensor, 
         return backend.attend(tables, queries), direct_route(backend)
     if not is_many(tables, KEYS, query):
         return _in_steps(backend, tables, queries), f"packed, in steps ({backend.NAME})"
-    if is_fused and backend.outruns_sdpa(queries.size - tables.extent.key_slots, tables.extent.key_slots):
+    if is_fused and backend.outruns_sdpa(
+        tables.geometry, queries.size - tables.extent.key_slots, tables.extent.key_slots
+    ):
         # A few queries at a time, which bounds the partial results.
         blocks = query.split(MOST_PACKED_QUERIES, 2)
         masks = mask.split(MOST_PACKED_QUERIES, 2) if mask is not None and mask.shape[2] > 1 else [mask] * len(blocks)
