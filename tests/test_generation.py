@@ -65,7 +65,7 @@ def test_these_tests_would_notice_a_cache_of_zeros(model, stores_zeros):
 
 
 @pytest.mark.parametrize("recipe", [*presets(), Recipe(key_bits="exact"), Recipe(value_bits="exact")])
-def test_every_recipe_equals_plain_attention_over_its_own_tokens(model, recipe):
+def test_every_recipe_equals_plain_attention_over_its_own_tokens(model, recipe, float_loops):
     tokens, cache, plain = (
         random_tokens(2, 403),
         TurboQuantCache(model.config, recipe),
