@@ -11,7 +11,7 @@ from turboquant_hf.eval import bench_models, bench_ops, plots, timing
 from turboquant_hf.eval.runs import Row, Run, markdown
 from turboquant_hf.selftest import check_kernels
 
-_OPERATIONS = ("attention", "logits", "encode", "vectors")
+_OPERATIONS = ("attention", "logits", "encode", "storage", "vectors")
 _MODELS = ("prefill", "decode")
 _PROCESSES = ("memory", "startup", "host")
 _COLUMNS = {

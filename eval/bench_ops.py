@@ -1,18 +1,23 @@
 """Benchmarks of single operations, through the same calls that a model makes."""
 
 import copy
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
-from transformers import LlamaConfig
+from transformers import DynamicCache, LlamaConfig
 
 from turboquant_hf import TurboQuant, TurboQuantCache, TurboQuantConfig
 from turboquant_hf.eval.timing import Entry
+from turboquant_hf.policy.queries import Observation
 from turboquant_hf.recipe import presets
 
 Case = tuple[str, Callable[[], list[Entry]]]
@@ -108,14 +113,46 @@ def _logits(shape: Shape, recipes: list[str], device: torch.device) -> list[Entr
 
 
 def _encode(shape: Shape, recipes: list[str], device: torch.device) -> list[Entry]:
-    """Everything that follows a prompt's attention: the fit, the pins and the packing."""
-    keys = shape.vectors(shape.heads, shape.tokens, device)
+    """Everything that follows a prompt's attention: the fit, the allotment, the pins and the packing."""
+    keys, queries = (shape.vectors(heads, shape.tokens, device) for heads in (shape.heads, shape.heads * shape.group))
+    seen = Observation(shape.tokens, queries.unflatten(1, (shape.heads, -1)), shape.width**-0.5)
 
     def pack(recipe: str) -> Callable[[], object]:
-        # A layer is packed when what `update` returned is dropped.
-        return list(shape.cache(recipe).update(keys, keys, 0)).clear
+        cache = shape.cache(recipe)
+        stand_ins, layer = cache.update(keys, keys, 0), cache.layers[0]
+        layer.sequences.learn(has_queries=True)
+        return lambda: (stand_ins, layer.finish(seen))  # which would pack it sooner, if they were dropped
 
     return [Entry(recipe, partial(pack, recipe), nbytes=2 * keys.nbytes) for recipe in recipes]
+
+
+def _storage(shape: Shape, operation: str, device: torch.device) -> list[Entry]:
+    """A plain cache is saved as safetensors. Both files reach the disk, and both loads own their memory."""
+    folder, keys, ours = TemporaryDirectory(), shape.vectors(shape.heads, shape.tokens, device), shape.cache("default")
+    plain = DynamicCache(config=ours.model.config)
+    for cache in (ours, plain):
+        cache.update(keys, keys, 0)
+
+    def path(name: str) -> Path:
+        return Path(folder.name) / name
+
+    def save_plain() -> None:
+        save_file({"keys": plain.layers[0].keys, "values": plain.layers[0].values}, path("plain"))
+        with path("plain").open("rb+") as file:
+            os.fsync(file.fileno())
+
+    calls: dict[str, list[Callable[[], object]]] = {
+        "deepcopy": [partial(copy.deepcopy, plain), partial(copy.deepcopy, ours)],
+        "save": [save_plain, lambda: ours.save(path("ours"))],
+        "load": [
+            lambda: [x.to(device, copy=True) for x in load_file(path("plain")).values()],
+            lambda: TurboQuantCache.load(path("ours"), ours.model.config, device=device),
+        ],
+    }
+    for save in calls["save"]:
+        save()
+    baseline, packed = calls[operation]
+    return [Entry("DynamicCache", lambda: baseline, "baseline"), Entry("default", lambda: packed)]
 
 
 def _vectors(count: int, operation: str, device: torch.device) -> list[Entry]:
@@ -141,7 +178,7 @@ def _vectors(count: int, operation: str, device: torch.device) -> list[Entry]:
 
 def cases(suite: str, device: torch.device, quick: bool) -> Iterator[Case]:
     """One thing at a time is varied from a base shape."""
-    base, main = Shape(batch=8 if device.type == "cuda" else 1), ["default", "quality", "compact"]
+    base, main = Shape(batch=8 if device.type == "cuda" else 1), ["default", "quality", "compact", "extreme"]
     short, fused = replace(base, tokens=4096), [name for name in presets() if name != "polar"]
     if suite == "vectors":
         for count in (1, 1_000_000):
@@ -149,6 +186,9 @@ def cases(suite: str, device: torch.device, quick: bool) -> Iterator[Case]:
                 yield f"{operation}, {count:,} vectors", partial(_vectors, count, operation, device)
     elif suite == "encode":
         yield str(short), partial(_encode, short, main if quick else presets(), device)
+    elif suite == "storage":
+        for operation in ("deepcopy", "save", "load"):
+            yield f"{operation}, {base}", partial(_storage, base, operation, device)
     elif suite == "logits":
         yield str(base), partial(_logits, base, main, device)
     elif suite == "attention":

@@ -15,7 +15,7 @@ from turboquant_hf.selftest import check_kernels, run_self_test
 _DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DTYPES = ("auto", "fast", "float32", "bfloat16", "float16")
 _TASKS = ("single", "multi-key", "multi-value", "multi-query", "variable-tracking")
-_SUITES = ("attention", "logits", "encode", "vectors", "prefill", "decode", "memory", "startup", "host")
+_SUITES = ("attention", "logits", "encode", "storage", "vectors", "prefill", "decode", "memory", "startup", "host")
 
 
 def _positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:

@@ -1,5 +1,7 @@
 """What the loops of `integers` need before a split and after it, in Numba."""
 
+from typing import Any
+
 import numpy as np
 
 from turboquant_hf.format.allotted import BITS
@@ -21,7 +23,7 @@ def bits_of(plan: int, chunk: int) -> int:
 
 
 @kernel
-def _round_row(query: Array, plan: int, first: int, stop: int, out: Array) -> tuple[float, int]:
+def _round_row(query: Array, plan: int, first: int, stop: int, out: Array) -> tuple[Any, Any]:
     """Round some chunks of a query into `out`, and leave the rest in its place. Returns the unit and the bias.
 
     The unit is such that no pair of products saturates, and that the total fits 16 bits for any codes.

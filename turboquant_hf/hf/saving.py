@@ -68,7 +68,7 @@ def save(
 ) -> None:
     header: dict[str, Any] = {"model": model.identity, "max_cache_len": max_cache_len, "layers": []}
     header["recipe"] = {**recipe.settings(), "name": recipe.name}
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for index, layer in enumerate(layers):
         own: dict[str, Tensor] = {}
         header["layers"].append(_describe_layer(layer, own))

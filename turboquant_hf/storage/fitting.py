@@ -100,7 +100,7 @@ class Fitting:
         if not layout:
             yield from (Frame() for _ in self.jobs)
             return
-        tokens = self._pages(*self._tokens([side])) if layout.method.is_adaptive else self._waiting(side)
+        tokens = self._pages(self._tokens([side])[0]) if layout.method.is_adaptive else self._waiting(side)
         for index, job in enumerate(self.jobs):
             own = slice(index, index + 1)
             shown = self.queries.rows(own) if self.queries and side == KEYS else None
