@@ -267,3 +267,12 @@ def test_tokens_that_are_kept_only_for_a_crop_take_no_pins_but_the_sinks():
     feed(model, random_tokens(1, 1000), cache, [1000])
     pins = rows(cache)[0].tail.parts.pins
     assert ((pins > 700) | (pins < 4)).all()
+
+
+@pytest.mark.parametrize("step", [1, 50, 230])
+def test_at_width_128_it_is_never_a_twentieth_larger_than_the_exact_cache(step):
+    cache, text = TurboQuantCache(one_layer(128)), randn(1, 2, 800, 128, dtype=torch.bfloat16)
+    for part in (text[:, :, :150], *text[:, :, 150:].split(step, 2)):
+        attend(cache, part, part)
+        assert cache.get_seq_length() < 200 or 0.95 * cache.nbytes <= 2 * text[:, :, : cache.get_seq_length()].nbytes
+    assert packed_tokens(cache) and rows(cache)[0].tail.parts.log.any(3).sum() >= 2 * 32

@@ -61,6 +61,17 @@ def slack(tokens: int, is_fixed: bool) -> int:
     return PAGE if is_fixed else max(tokens // 16, min(tokens // 4, 14), 8)
 
 
+def slack_before_packing(tokens: int) -> int:
+    """In a growing row. From 200 tokens on, this and the log add only a twentieth at width 128."""
+    return slack(tokens, is_fixed=False) if tokens < 190 else max(tokens // 64, 8)
+
+
+def first_log_size(recipe: Recipe, width: int, tokens: int) -> int:
+    """For a row that has room for so many, and has not been packed. It logs just the last queries before that."""
+    most = max((length := packing_length(recipe, width, 0)) // 16, PIN_QUERIES)
+    return min(max(most - (length - tokens) // LOG_SPACING, 0), most, FIT_QUERIES)
+
+
 def log_size(recipe: Recipe, is_adaptive: bool, tokens: int, until_fit: float = -math.inf) -> int:
     """For a row that will have seen so many real `tokens` by its next packing, and is so many from its next fit."""
     if is_adaptive and until_fit < LOG_SPACING * FIT_QUERIES:

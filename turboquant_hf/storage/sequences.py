@@ -57,6 +57,7 @@ class Sequences:
         self.geometry, self.backend = geometry, backend_for(self.device, geometry.sides)
         self.device_type = self.device.type
         self.forms = tuple(Form(*side[:3], bool(side.layout)) for side in geometry.sides)
+        self.width = max(form.width for form in self.forms)
         self.is_adaptive = any(layout.method.is_adaptive for layout in geometry.layouts)
 
     @property
@@ -149,9 +150,10 @@ class Sequences:
     # When upkeep is due
 
     def packing_length(self, row: Row) -> int:
-        width = max(form.width for form in self.forms)
         return (
-            schedule.packing_length(self.settings.recipe, width, row.history.end) if self.geometry.layouts else ENDLESS
+            schedule.packing_length(self.settings.recipe, self.width, row.history.end)
+            if self.geometry.layouts
+            else ENDLESS
         )
 
     def _eviction_length(self, row: Row, length: int) -> int:
@@ -175,16 +177,20 @@ class Sequences:
         """Before so many more tokens in each row."""
         return self.length >= self._due or self.length + tokens > self._limit
 
-    def log_size(self, tally: Tally, capacity: int) -> int:
+    def log_size(self, tally: Tally, capacity: int, is_packed: bool = True) -> int:
         settings = self.settings
         if not self.geometry.layouts or settings.extra_key_bits:
             return 0
+        if self.is_adaptive and not is_packed:
+            return schedule.first_log_size(settings.recipe, self.width, capacity)
         return schedule.log_size(settings.recipe, self.is_adaptive, tally.real + capacity, tally.until_fit - capacity)
 
     def capacity(self, side: int, tokens: int, is_packed: bool) -> int:
         """Of a window that must hold so many."""
         if is_packed and self.forms[side].packs:
             return max(tokens, self.settings.recipe.window + PAGE)
+        if self.forms[side].packs and not self.fixed:
+            return tokens + schedule.slack_before_packing(tokens)
         return tokens + schedule.slack(tokens, bool(self.fixed))
 
     # Tokens

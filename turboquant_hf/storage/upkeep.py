@@ -34,7 +34,7 @@ def _wanted(job: Job, tokens: int) -> tuple[TailShape, tuple[int, ...]]:
     if (tuple(capacities), tuple(starts)) == (shape.capacities, row.tail.starts):
         return shape, row.tail.starts
     resized = shape._replace(capacities=tuple(capacities))
-    return resized._replace(log_size=layer.log_size(row.tally, resized.marks)), tuple(starts)
+    return resized._replace(log_size=layer.log_size(row.tally, resized.marks, bool(row.history.runs))), tuple(starts)
 
 
 def _tidy(layers: Sequence[Sequences], tokens: int | Sequence[int]) -> None:
