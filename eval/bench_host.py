@@ -16,8 +16,9 @@ from turboquant_hf.eval.runs import Row
 from turboquant_hf.kernels.backend import VARIABLE
 
 _CONFIG = LlamaConfig(num_hidden_layers=1, num_attention_heads=4, num_key_value_heads=1, head_dim=16, hidden_size=64)
-# After this prompt, so many steps need no upkeep. The baseline's tensors stay too small for arithmetic to count.
-_PROMPT, _STEPS, _TINY_STEPS = 1080, 120, 8
+# After this prompt and the few tokens that open its window, so many steps need no upkeep.
+# The baseline's tensors stay too small for arithmetic to count.
+_PROMPT, _OPENING, _STEPS, _TINY_STEPS = 1080, 9, 112, 8
 
 
 def _steps(make: Callable[[], Any], prompt: int, steps: int, copies: int, device: torch.device) -> Callable[[], object]:
@@ -27,6 +28,8 @@ def _steps(make: Callable[[], Any], prompt: int, steps: int, copies: int, device
     caches = [make() for _ in range(copies)]
     for cache in caches:
         cache.update(past, past, 0)
+        if prompt > _OPENING:
+            cache.update(past[:, :, :_OPENING], past[:, :, :_OPENING], 0)
 
     def run() -> None:
         for cache in caches:
