@@ -151,4 +151,4 @@ def test_one_rows_documents_change_no_other_row():
     for second in (causal, causal & (document[:, None] == document)):
         attend(cache := TurboQuantCache(one_layer(32)), vectors, vectors, mask=torch.stack([causal, second])[:, None])
         found.append(cache.layers[0].keys[0])
-    assert torch.equal(*found)
+    assert torch.equal(*found) and 0 < error(found[0], vectors[0]) < 0.3

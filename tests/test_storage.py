@@ -266,7 +266,7 @@ def test_tokens_that_are_kept_only_for_a_crop_take_no_pins_but_the_sinks():
     (cache := TurboQuantCache(model.config)).activate_past_recording()
     feed(model, random_tokens(1, 1000), cache, [1000])
     pins = rows(cache)[0].tail.parts.pins
-    assert ((pins > 700) | (pins < 4)).all()
+    assert (pins > 700).any() and ((pins > 700) | (pins < 4)).all()
 
 
 @pytest.mark.parametrize("step", [1, 50, 230])

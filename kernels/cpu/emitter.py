@@ -8,7 +8,7 @@ Every routine is `void(source, ahead, operand, result, n, plan)`, for `rows` que
 allotted, `plan` is the head's, and each chunk branches to the code for its width.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,7 +20,6 @@ from turboquant_hf.format.allotted import BITS
 from turboquant_hf.kernels.cpu.jit import ENTRY
 
 Value = Any
-Routine = Callable[..., int]  # which gives the address of the code for its arguments
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 F32 = ir.FloatType()
 STORED = {torch.float32: F32, torch.bfloat16: I16, torch.float16: ir.HalfType(), torch.int8: I8}

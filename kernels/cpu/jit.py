@@ -82,7 +82,7 @@ def routine(emit: Callable[..., ir.Module]) -> Callable[..., int]:
     @cache
     @wraps(emit)
     def address(*args: Any) -> int:
-        key = repr((emit.__name__, args, _host(), llvmlite.__version__)).encode() + _sources()
+        key = repr((emit.__module__, emit.__name__, args, _host(), llvmlite.__version__)).encode() + _sources()
         with global_compiler_lock:  # LLVM is shared with Numba, and is not thread-safe
             code = _kept(key, lambda: _compile(emit(*args)))
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())

@@ -68,9 +68,8 @@ def from_bfloat16(bits: int) -> float:
 def score_pages(routine: int, pages: Array, plan: int, coded: Array, scores: int, stride: int) -> None:
     """Add the products of coded queries with the pages at these addresses to rows of scores."""
     for i in range(len(pages)):
-        run(
-            routine, pages[i], pages[min(i + 1, len(pages) - 1)], coded.ctypes.data, scores + 4 * PAGE * i, stride, plan
-        )
+        ahead = pages[min(i + 1, len(pages) - 1)]
+        run(routine, pages[i], ahead, coded.ctypes.data, scores + 4 * PAGE * i, stride, plan)
 
 
 @kernel

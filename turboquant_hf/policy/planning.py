@@ -1,6 +1,6 @@
 """What becomes of a row's waiting tokens. It is decided on the host, from their marks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
 from itertools import groupby
 from typing import NamedTuple
@@ -64,7 +64,7 @@ class Situation(NamedTuple):
         """Runs of whole pages that no query has seen."""
         first = max(self.first_page, -(-self.start // PAGE))
         marks = self.marks[first * PAGE - self.start : self.end - self.start].reshape(-1, PAGE)
-        return (pages for is_hidden, pages in _runs((marks == HIDDEN).all(1).tolist(), first) if is_hidden)
+        return (pages for is_hidden, pages in runs_of((marks == HIDDEN).all(1).tolist(), first) if is_hidden)
 
 
 class Plan(NamedTuple):
@@ -77,7 +77,8 @@ class Plan(NamedTuple):
     tally: Tally
 
 
-def _runs(labels: Sequence[object], first: int) -> Iterator[tuple[object, range]]:
+def runs_of(labels: Iterable[object], first: int) -> Iterator[tuple[object, range]]:
+    """Each run of equal labels, with its places counted from `first`."""
     for label, same in groupby(labels):
         yield label, range(first, first := first + len(list(same)))
 
@@ -100,9 +101,8 @@ def plan(row: Situation, blank: Sequence[range]) -> Plan:
 
     real, seen, fitted_on, refits = int(rank[count - 1]), int(rank[-1]), tally.fitted_on, False
     has_grown = row.is_adaptive and real > refitting.GROWTH * fitted_on + LOG_SPACING * FIT_QUERIES * row.lacks_queries
-    has_grown &= row.stretches < refitting.most_stretches(
-        row.pages, has_grown=True
-    )  # crops let it grow again and again
+    # Crops let a row grow again and again.
+    has_grown &= row.stretches < refitting.most_stretches(row.pages, has_grown=True)
     if Kind.CODED in kinds and row.misfits and room > 0:
         # Only the tokens from here on speak for such a fit, so it is renewed when they have grown.
         fitted_on, refits = seen - tally.real + tally.real // refitting.GROWTH, True
@@ -113,5 +113,5 @@ def plan(row: Situation, blank: Sequence[range]) -> Plan:
     sinks = (*tally.sinks, *(row.start + np.flatnonzero(is_sink[:count])).tolist())
     typical_since = int(unusual[-1]) + 1 if len(unusual) else tally.typical_since
     after = Tally(real, fitted_on, typical_since, tuple(sink for sink in sinks if sink >= row.oldest))
-    pieces = [(Kind(kind), pages) for kind, pages in _runs(kinds, row.first_page)]
+    pieces = [(Kind(kind), pages) for kind, pages in runs_of(kinds, row.first_page)]
     return Plan(pieces, refits, is_real, is_sink, is_typical, after)

@@ -39,15 +39,21 @@ class Observation(NamedTuple):
         vectors = torch.stack([self.queries[row][:, :, own] for row, own in zip(rows, tokens, strict=True)])
         return Sample(vectors.flatten(2, 3).float() * self.scale, valid.repeat(1, group))
 
+    def for_log(self, rows: Tensor, tokens: Tensor, first: int) -> Tensor:
+        """[rows, heads, n, width]: what a log takes at `tokens` [rows or 1, n] of a call that began at `first`."""
+        assert self.queries is not None
+        members = (first + tokens) // LOG_SPACING % self.queries.shape[2]
+        vectors = self.queries[rows[:, None], :, members, tokens].transpose(1, 2).float() * self.scale
+        return vectors.where(self.is_real()[rows[:, None], tokens][:, None, :, None], 0)
+
     def logged(self, length: int, most: int) -> tuple[Tensor, Tensor]:
         """The last ordinals that a log would take from this call, and their vectors [batch, heads, n, width]."""
         assert self.queries is not None
         latest, first = latest_ordinals(length, most), length - self.tokens
         start = min(max(latest.start, -(-first // LOG_SPACING)), latest.stop)
         ordinals = torch.arange(start, latest.stop, device=self.queries.device)
-        tokens = ordinals * LOG_SPACING - first
-        vectors = (self.queries[:, :, ordinals % self.queries.shape[2], tokens].float() * self.scale).bfloat16()
-        return ordinals, vectors.where(self.is_real()[:, None, tokens, None], 0)
+        rows = torch.arange(len(self.queries), device=ordinals.device)
+        return ordinals, self.for_log(rows, ordinals[None] * LOG_SPACING - first, first).bfloat16()
 
 
 def latest_ordinals(length: int, count: int) -> range:
@@ -79,9 +85,6 @@ def latest(log: Tensor, length: int, seen: Observation | None, rows: list[int], 
     )
     if not (seen and among):
         return vectors, positions.int()
-    assert seen.queries is not None
-    tokens, is_real = seen.latest_real(rows, among, most)
-    members = (first + tokens) // LOG_SPACING % seen.queries.shape[2]
-    own = torch.stack([seen.queries[row][:, *each] for row, *each in zip(rows, members, tokens, strict=True)])
-    own = (own.float() * seen.scale).where(is_real[:, None, :, None], 0)
+    tokens, _ = seen.latest_real(rows, among, most)
+    own = seen.for_log(torch.tensor(rows, device=log.device), tokens, first)
     return torch.cat([vectors, own], 2), torch.cat([positions, first + tokens], 1).int()

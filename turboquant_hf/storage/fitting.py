@@ -66,7 +66,7 @@ class Fitting:
     def _tokens(self, sides: Sequence[int]) -> list[Tensor]:
         """For each side, [jobs, heads, tokens, width] from `first` on."""
         waiting = [self.tails.recent(side, max(self.start, self.first), self.length) for side in sides]
-        if self.first >= self.start or not sides:
+        if self.first >= self.start:
             return waiting
         both = [pad(x, (0, 0, self.start - self.first, 0)) for x in waiting]
         lengths = torch.full((1, 1), self.start, device=self.layer.device)
@@ -110,9 +110,11 @@ class Fitting:
             yield _frame(job, fit)
 
     def _weights(self, pair: list[Tensor], moments: list[Moment], seen: Observation | None) -> np.ndarray | None:
+        if not self.queries:
+            return None
         parts, settings, places = self.tails.parts, self.layer.settings, [job.place for job in self.jobs]
         latest = queries.latest(parts.log, self.length, seen, places, sensitivity.QUERIES)
-        if not (self.queries and latest[1].numel()):
+        if not latest[1].numel():
             return None
         own = torch.arange(self.first, self.length, dtype=torch.int32, device=self.layer.device).where(self.is_real, -1)
         pins = parts.pins.where(parts.pins < self.first, -1)

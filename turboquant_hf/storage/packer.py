@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from itertools import groupby
 
 import numpy as np
 import torch
@@ -60,7 +59,7 @@ class Packer(Batch):
             sample = self._queries(_PROMPT_QUERIES, spread=True)
             if sample:
                 findings[:, _LACKS_QUERIES] = refitting.are_scarce(sample)
-            for own in _stretches(map(_coding, self.jobs), len(self.jobs)):
+            for own in _slices(map(_coding, self.jobs), len(self.jobs)):
                 findings[own, _MISFITS] = self._misfits(own, whole, is_seen, sample)
         return findings
 
@@ -136,7 +135,7 @@ class Packer(Batch):
         kinds = (plan.refits and (job.layer.geometry, fitting.first_token(job)) for job, plan in pairs)
         # A fit reads packed tokens too, and makes float32 copies of them.
         words = 2 * refitting.FEWEST_KEYS * sum(form.heads * form.width for form in self.layer.forms)
-        for own in _stretches(kinds, batch_size(self.jobs[0], words)):
+        for own in _slices(kinds, batch_size(self.jobs[0], words)):
             if plans[own.start].refits:
                 shown = is_real[own], is_typical[own], sample and sample.rows(own)
                 yield from fitting.Fitting(self.jobs[own], self.tails.rows(own), *shown).segments(self.seen)
@@ -195,12 +194,10 @@ class Packer(Batch):
         return pins, {side: pinning.gather(self._candidates(side, positions), pins.sources) for side in sides}
 
 
-def _stretches(kinds: Iterable[object], most: int) -> Iterator[slice]:
+def _slices(kinds: Iterable[object], most: int) -> Iterator[slice]:
     """Of neighbours of one kind, up to so many."""
-    stop = 0
-    for _, alike in groupby(kinds):
-        start, stop = stop, stop + len(list(alike))
-        yield from (slice(first, min(first + most, stop)) for first in range(start, stop, most))
+    for _, alike in planning.runs_of(kinds, 0):
+        yield from (slice(first, min(first + most, alike.stop)) for first in alike[::most])
 
 
 def _coding(job: Job) -> tuple[tuple[str, bool], ...]:
