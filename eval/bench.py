@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from turboquant_hf.eval import bench_models, bench_ops, plots, timing
+from turboquant_hf.eval import bench_models, bench_ops, bench_real, plots, timing
 from turboquant_hf.eval.runs import Row, Run, markdown
 from turboquant_hf.selftest import check_kernels
 
@@ -35,8 +35,12 @@ def _work(args: Namespace, suites: list[str], device: torch.device) -> list[tupl
         if suite in _PROCESSES:
             work.append((suite, *bench_models.fresh_process_case(suite, device, args.quick)))
             continue
-        module, rounds = (bench_ops, 7) if suite in _OPERATIONS else (bench_models, 3)
-        for case, entries in module.cases(suite, device, args.quick):
+        if suite == "real":
+            cases, rounds = bench_real.cases(args.model, args.text, device, args.quick), 31
+        else:
+            module, rounds = (bench_ops, 7) if suite in _OPERATIONS else (bench_models, 3)
+            cases = module.cases(suite, device, args.quick)
+        for case, entries in cases:
             work.append((suite, case, partial(timed, entries, rounds, suite == "decode" and case.startswith("4096"))))
     return [unit for unit in work if args.only in unit[1]]
 
@@ -52,7 +56,8 @@ def main(args: Namespace) -> None:
         if device.type == "cuda"
         else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     )
-    run = Run(args.output, {"command": "bench", "device": name, "cases": [unit[:2] for unit in work]}, args.device)
+    settings = {"command": "bench", "device": name, "cases": [unit[:2] for unit in work]}
+    run = Run(args.output, settings | {"text": str(args.text)} if args.text else settings, args.device)
     if any(run.predictions.iterdir()):
         print(f"Timings already in {args.output} are kept. For new ones, choose another --output.")
     if failed := [row for row in check_kernels(device) if not row["passed"]]:
@@ -66,9 +71,9 @@ def main(args: Namespace) -> None:
     rows = [row for unit in run.complete(len(work), measure, "cases") for row in unit]
     text = [
         f"{name}, which reads {bandwidth:.0f} GB/s. The kernels agree with the reference. Everything is "
-        f"bf16, and models have random weights in {bench_models.shape_for(device)}'s shape. Times are "
+        f"bf16, and whole models have random weights in {bench_models.shape_for(device)}'s shape. Times are "
         "medians, for each token in decode; spread is the median deviation; speedup is over the case's "
-        "fastest uncompressed baseline."
+        "fastest uncompressed baseline, or in the real suite over skipping nothing."
     ]
     for suite in suites:
         own = [row for row in rows if row["suite"] == suite]

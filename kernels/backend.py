@@ -25,16 +25,18 @@ class Backend(Protocol):
     FOLLOWS_ADDRESSES: bool
     # Whether the host runs ahead of it, so that launches and syncs are dear and work is best done in large batches.
     IS_ASYNCHRONOUS: bool
+    # Whose queries `attend` should be given at once, since it keeps a partial result for each query and split.
+    MOST_TOKENS: int
 
     def serves(self, side: Side) -> bool: ...
 
     def prepare(self, geometry: Geometry, device: torch.device) -> None:
         """Make the constants that steps will need. Nothing that is allocated inside a CUDA graph may outlive it."""
 
-    def split_pages(self, head_pages: int) -> int:
-        """The most pages that a split should have, in a layer with this many for all its rows and heads."""
+    def split_pages(self, device: torch.device, head_pages: int, tokens: int = 1) -> int:
+        """The most pages that a split should have, if all rows and heads have so many, and a call so many tokens."""
 
-    def outruns_sdpa(self, geometry: Geometry, packed: int, exact: int) -> bool:
+    def outruns_sdpa(self, tables: Tables, packed: int, exact: int) -> bool:
         """Whether, for a row of so many tokens, `attend` beats dequantizing even for many queries."""
 
     def rounds_to_bytes(self, geometry: Geometry) -> bool:
@@ -44,7 +46,11 @@ class Backend(Protocol):
         """Write tokens, shaped as `Queries.vectors`, into the windows, and advance the lengths."""
 
     def attend(self, tables: Tables, queries: Queries) -> Tensor:
-        """As SDPA with `enable_gqa`, where both sides are packed or neither. A query that sees nothing gets zeros."""
+        """As SDPA with `enable_gqa`, where both sides are packed or neither. A query that sees nothing gets zeros.
+
+        It may count a page's values as their mean, unread, if for each query the page's share of the attention is
+        under `Geometry.skip` times its share of the row's packed tokens.
+        """
 
     def logits(self, tables: Tables, queries: Queries) -> Tensor:
         """`queries @ keys.mT` for a lockstep batch, unscaled. Positions that are not held get zero."""

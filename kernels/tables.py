@@ -40,6 +40,7 @@ ROW = record(
     "marks",  # address of an int16 for each position from `end` on, or 0
     "log",  # address of [heads, log_size, key width] bf16
     "log_size",
+    "counts",  # address of two int64 that kernels add to: the pages that they have met, and those they skipped
     ("windows", WINDOW, 2),
 )
 # How one side of a split decodes. Strides are from head to head in bytes, and 0 for what heads share.
@@ -81,15 +82,16 @@ class Geometry:
     sides: tuple[Side, ...]
     sliding_window: int
     seed: int
+    skip: float  # `Recipe.skip`
     text: str  # the same, as a compiled graph can hold it
 
     @classmethod
-    def of(cls, sides: Sequence[Side], sliding_window: int, seed: int) -> "Geometry":
+    def of(cls, sides: Sequence[Side], sliding_window: int, seed: int, skip: float) -> "Geometry":
         plain = [
             (heads, width, str(dtype), layout and (layout.bits, layout.method.name, layout.sketch))
             for heads, width, dtype, layout in sides
         ]
-        return cls.parse(json.dumps([plain, sliding_window, seed]))
+        return cls.parse(json.dumps([plain, sliding_window, seed, skip]))
 
     @staticmethod
     @cache
@@ -98,8 +100,8 @@ class Geometry:
             layout = packing and Layout(width, tuple(packing[0]), METHODS[packing[1]], packing[2])
             return Side(heads, width, getattr(torch, dtype.removeprefix("torch.")), layout)
 
-        sides, sliding_window, seed = json.loads(text)
-        return Geometry(tuple(side(*each) for each in sides), sliding_window, seed, text)
+        sides, *numbers = json.loads(text)
+        return Geometry(tuple(side(*each) for each in sides), *numbers, text=text)
 
     @cached_property
     def layouts(self) -> list[Layout]:
@@ -168,6 +170,8 @@ class Queries(NamedTuple):
     mask: Tensor | None = None  # [rows, query heads, queries, size], boolean or additive; the first three may be 1
     starts: Tensor | None = None  # [rows + 1] int64
     notes: bool = False  # whether to mark the new tokens and log their queries
+    softcap: float = 0.0  # if any, logits become softcap * tanh(logit / softcap), before the mask
+    sinks: Tensor | None = None  # [query heads]: one more logit for each query, which has no value
 
 
 def broadcast_strides(tensor: Tensor) -> tuple[int, int, int]:

@@ -1,5 +1,7 @@
 """Layers for kernel tests, and checks of a back end against float64 on the same bytes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from dense import decode
@@ -27,6 +29,8 @@ LAYOUTS = {
     "qjl-fitted": (Recipe(key_bits=[3, 2], key_signs="qjl"), 32),
     "paper-48": ("paper", 48),
     "paper-2.5": ("paper-2.5", 64),
+    "polar-80": ("polar", 80),
+    "polar-wide": (Recipe(method="polar", key_bits=5, value_bits=1, key_signs="none"), 32),
     "every-width": (Recipe(key_bits=[8, 7, 6, 5], value_bits=[7, 5, 2, 1], key_signs="none"), 64),
     "wide-tables": (Recipe(method="published", key_bits=[8, 5], value_bits=[6, 4], key_signs="none"), 32),
 }
@@ -60,14 +64,26 @@ class Backend:
         return self.randn(batch, 2, count, width) * sizes.to(self.device) + 1
 
     def layer(
-        self, recipe, width, length=None, dtype=torch.float32, batch=2, size=1.0, pieces=1, value_width=None, **settings
+        self,
+        recipe,
+        width,
+        length=None,
+        dtype=torch.float32,
+        batch=2,
+        size=1.0,
+        pieces=1,
+        value_width=None,
+        skip=0,
+        **settings,
     ):
         """A layer whose last page is partly filled, and whose unused slots are all NaN."""
         widths = (width, value_width or width)
         length, layer = length or max(4 * max(widths), 256) + 150, None
         for _ in range(pieces):
             keys, values = (self.tokens(batch, length // pieces, n).mul(size).to(dtype) for n in widths)
-            layer = layer or Sequences.like(Settings(Recipe.load(recipe), has_queries=True, **settings), keys, values)
+            layer = layer or Sequences.like(
+                Settings(replace(Recipe.load(recipe), skip=skip), has_queries=True, **settings), keys, values
+            )
             self.prompt(layer, keys, values)
         layer.crop([layer.rows[0].history.end - 37] * batch)
         upkeep([layer], 45)

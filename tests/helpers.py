@@ -18,7 +18,7 @@ VOCABULARY = 128
 # So nearly lossless that a mistake of one position or one row stands far above it.
 FINE = Recipe(key_bits=8, value_bits=8)
 TRITON_KERNELS = {
-    *("append", "attend_splits", "attend_finish", "score_splits", "score_exact", "sum_splits", "sum_finish"),
+    *("append", "attend_parts", "merge", "score_splits", "score_exact", "sum_parts"),
     *("dequantize_splits", "dequantize_exact", "encode", "score", "accumulate", "unpack"),
 }
 TINY = {

@@ -14,7 +14,7 @@ from turboquant_hf import Recipe
 from turboquant_hf.format.allotted import BITS, ROW, Record
 from turboquant_hf.format.layout import CHUNK, KEYS, PAGE, VALUES
 from turboquant_hf.kernels import reference
-from turboquant_hf.kernels.cpu import forms, integers, threads
+from turboquant_hf.kernels.cpu import forms, integer_keys, integer_values, threads
 from turboquant_hf.kernels.tables import Queries
 from turboquant_hf.storage.settings import Settings
 from turboquant_hf.storage.upkeep import filled
@@ -135,7 +135,7 @@ def test_a_form_compiles_to_its_instruction(monkeypatch, cpu, name, instruction)
     monkeypatch.setattr(forms, "native", lambda: form)
     llvm.initialize_native_target(), llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_default_triple().create_target_machine(cpu)
-    for routine, args in ((integers.score_page, (1, form)), (integers.sum_page, (64, 1, form))):
+    for routine, args in ((integer_keys.score_page, (1, form)), (integer_values.sum_pages, (64, 1, form))):
         lines = machine.emit_assembly(llvm.parse_assembly(str(unwrap(routine)(*args)))).splitlines()
         products = [line for line in lines if instruction in line]
         assert products and all(("zmm" in line) == (form.lanes == 16) for line in products)

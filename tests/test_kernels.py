@@ -124,6 +124,31 @@ def test_query_groups(backend, group, queries):
     backend.check_attention(backend.layer("default", 32), query)
 
 
+def test_many_queries_are_fused_over_a_packed_past(backend):
+    layer, query = backend.layer("default", 32, length=900, batch=1), backend.randn(1, 4, 35, 32)
+    mask = torch.ones(1, 1, 35, layer.length, dtype=torch.bool, device=backend.device).tril(layer.length - 35)
+    keys, values = (torch.stack(decode(layer, side)) for side in (KEYS, VALUES))
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        query.double(), keys, values, mask, scale=0.3, enable_gqa=True
+    )
+    backend.close(
+        backend.kernels.attend(layer.call_tables(35), Queries(query, 35, 0, layer.length, 0.3, mask)), expected
+    )
+
+
+@pytest.mark.parametrize("recipe", ["default", Recipe(value_bits="exact")], ids=["packed", "one side"])
+@pytest.mark.parametrize(("softcap", "has_sinks"), [(1.5, False), (0, True), (1.5, True)])
+def test_a_softcap_and_learned_sinks(backend, recipe, softcap, has_sinks):
+    layer, query, sinks = backend.layer(recipe, 32, batch=1), backend.randn(1, 6, 2, 32), backend.randn(6) + 5
+    mask = backend.randn(1, 1, 2, layer.length)
+    keys, values = (torch.stack(decode(layer, side)).repeat_interleave(3, 1) for side in (KEYS, VALUES))
+    scores = query.double() @ keys.mT * 0.3
+    weights = ((softcap * (scores / softcap).tanh() if softcap else scores) + mask).exp()
+    expected = weights @ values / (weights.sum(3, keepdim=True) + has_sinks * sinks.exp()[:, None, None])
+    call = Queries(query, 1, 0, layer.length, 0.3, mask, softcap=softcap, sinks=sinks if has_sinks else None)
+    backend.close(attention.attend(backend.kernels, layer.tables, call)[0], expected)
+
+
 @pytest.mark.parametrize("kind", ["padding", "per-query", "per-head", "additive"])
 def test_masks(backend, kind):
     layer, query = backend.layer("default", 32), backend.randn(2, 4, 3, 32)

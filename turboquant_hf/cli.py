@@ -15,7 +15,19 @@ from turboquant_hf.selftest import check_kernels, run_self_test
 _DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DTYPES = ("auto", "fast", "float32", "bfloat16", "float16")
 _TASKS = ("single", "multi-key", "multi-value", "multi-query", "variable-tracking")
-_SUITES = ("attention", "logits", "encode", "storage", "vectors", "prefill", "decode", "memory", "startup", "host")
+_SUITES = (
+    "attention",
+    "logits",
+    "encode",
+    "storage",
+    "vectors",
+    "prefill",
+    "decode",
+    "memory",
+    "startup",
+    "host",
+    "real",
+)
 
 
 def _positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -38,7 +50,7 @@ def _device(text: str) -> str:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("turboquant-hf", description="A packed KV cache for Hugging Face transformers.")
     commands = parser.add_subparsers(dest="command", required=True)
-    count = _positive(int)
+    count, prose = _positive(int), "for that model to read; Python's manual if left out"
 
     def command(name: str, summary: str, dtype: str | None = None, model: str | None = None) -> Any:
         sub = commands.add_parser(
@@ -102,16 +114,22 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--output", type=Path, help="the recipe file; named after the model if left out")
 
     sub = command("bench", "check the kernels, then time them beside the baselines")
-    sub.add_argument("--suite", action="append", choices=_SUITES, help="repeatable; all if left out")
+    sub.add_argument("--suite", action="append", choices=_SUITES, help="repeatable; all but host and real if left out")
+    sub.add_argument("--model", default=_DEMO_MODEL, help="whose keys and queries the real suite reads")
+    sub.add_argument("--text", type=Path, help=prose)
     sub.add_argument("--quick", action="store_true", help="fewer cases and shorter timings")
     sub.add_argument("--only", default="", help="run the cases whose name contains this")
     sub.add_argument("--output", type=Path, default=Path("runs/bench"), help="the run's folder")
 
     sub = commands.add_parser("kernels", help="compile the Triton kernels with no GPU, and report what they cost")
-    sub.add_argument("--target", action="append", choices=("sm_80", "sm_89", "sm_90", "gfx942"), help="repeatable")
+    sub.add_argument(
+        "--target", action="append", choices=("sm_75", "sm_80", "sm_89", "sm_90", "gfx942"), help="repeatable"
+    )
     sub.add_argument("--recipe", default="default")
     sub.add_argument("--width", type=count, default=128, help="of a head")
-    sub.add_argument("--masked", action="store_true", help="with a padding mask")
+    sub.add_argument("--masked", action="store_true", help="only a step with a padding mask")
+    sub.add_argument("--model", help="report the instructions executed under this model's allotment instead")
+    sub.add_argument("--text", type=Path, help=prose)
     return parser
 
 

@@ -21,6 +21,7 @@ CONFIGS = Path(__file__).parent / "configs"
 Bits = int | list[int] | Literal["exact"]
 _BITS = f"a whole number from 1 to {MAX_BITS}, a list of such numbers from widest to narrowest, or 'exact'"
 LEAST_BITS, MOST_BITS = 1, 6
+_DEFAULT_SKIP, _MOST_SKIP = 0.2, 0.5
 _ALLOWED = {
     "bits": f"a number from {LEAST_BITS} to {MOST_BITS}",
     "key_bits": _BITS,
@@ -29,6 +30,7 @@ _ALLOWED = {
     "method": "'fitted', 'published' or 'polar'",
     "window": "a whole number from 0 to 65536",
     "pinned": "a whole number from 0 to 64",
+    "skip": f"a number from 0 to {_MOST_SKIP}",
     "seed": "a whole number from 0 to 4294967295",
     "layers": "a mapping from layer numbers, without quotes, to settings",
 }
@@ -65,6 +67,8 @@ def _in_range(key: str, value: Any) -> bool:
         return True
     if key == "bits":
         return LEAST_BITS <= value <= MOST_BITS
+    if key == "skip":
+        return 0 <= value <= _MOST_SKIP
     if key == "layers":
         return all(type(index) is int for index in value)  # True would pass for layer 1
     if key.endswith("_bits") and value != "exact":
@@ -92,6 +96,7 @@ class Recipe:
     seed: int = 0
     layers: dict[int, dict[str, Any]] = field(default_factory=dict)
     bits: float | int | None = field(default=None, kw_only=True)
+    skip: float | int | None = field(default=None, kw_only=True)
     name: str = field(default="custom", compare=False)
 
     def __post_init__(self) -> None:
@@ -147,6 +152,11 @@ class Recipe:
     def mean_bits(self) -> float:
         """For the cache to allot. Left out, it is 3-bit indices on both sides and the keys' signs."""
         return self.bits or 3 + (self.key_signs != "none") / 2
+
+    @property
+    def skipped_attention(self) -> float:
+        """The most of a query's attention that may fall on pages whose values go unread."""
+        return float(_DEFAULT_SKIP * self.is_allotted if self.skip is None else self.skip)
 
     def _stated(self) -> tuple[list[int], list[int]]:
         """Each side's index bits where they are not allotted. A side that the recipe leaves out follows `bits`."""

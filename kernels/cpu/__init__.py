@@ -12,7 +12,19 @@ from torch.nn.functional import pad
 from turboquant_hf.format.bases import Encoder
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES, Layout, pages_for
 from turboquant_hf.kernels import reference
-from turboquant_hf.kernels.cpu import attention, copying, dense, encoding, floats, forms, integers, vectors
+from turboquant_hf.kernels.cpu import (
+    attention,
+    calls,
+    copying,
+    dense,
+    encoding,
+    floats,
+    forms,
+    integer_keys,
+    integer_values,
+    softmax,
+    vectors,
+)
 from turboquant_hf.kernels.cpu.forms import Form
 from turboquant_hf.kernels.cpu.threads import launch
 from turboquant_hf.kernels.tables import (
@@ -32,6 +44,7 @@ from turboquant_hf.kernels.tables import (
 NAME = "numba"
 FOLLOWS_ADDRESSES = True
 IS_ASYNCHRONOUS = False
+MOST_TOKENS = 64
 
 _MOST_QUERIES = 4  # 16 accumulators, which is half the registers
 _MOST_PAGES = 32  # a split's scores stay in L2
@@ -42,26 +55,25 @@ _ENCODED_ELEMENTS = 2**18
 
 
 def serves(side: Side) -> bool:
-    is_scalar = not side.layout or side.layout.method.is_scalar
-    return is_scalar and side.dtype in (torch.float32, torch.bfloat16, torch.float16)
+    return side.dtype in (torch.float32, torch.bfloat16, torch.float16)
 
 
 def prepare(geometry: Geometry, device: torch.device) -> None:
     """It has none."""
 
 
-def split_pages(head_pages: int) -> int:
+def split_pages(device: torch.device, head_pages: int, tokens: int = 1) -> int:
     """Long splits, since each pays for a change of basis, but enough to keep the threads level."""
-    return min(max(head_pages // (4 * torch.get_num_threads()), 4), _MOST_PAGES)
+    return min(max(head_pages * tokens // (4 * torch.get_num_threads()), 4), _MOST_PAGES)
 
 
 def rounds_to_bytes(geometry: Geometry) -> bool:
     return geometry.is_allotted and forms.chosen().depth > 0
 
 
-def outruns_sdpa(geometry: Geometry, packed: int, exact: int) -> bool:
+def outruns_sdpa(tables: Tables, packed: int, exact: int) -> bool:
     """It does on packed tokens, given bytes or wide vectors."""
-    is_fast = rounds_to_bytes(geometry) or forms.chosen().lanes == 16
+    is_fast = rounds_to_bytes(tables.geometry) or forms.chosen().lanes == 16
     return packed >= 4 * exact and is_fast and not forms.has_matrix_units()
 
 
@@ -80,44 +92,58 @@ def _tokens(*tensors: Tensor) -> np.ndarray:
 
 def append(tables: Tables, keys: Tensor, values: Tensor, starts: Tensor | None) -> None:
     keys, values = with_dense_vectors(keys), with_dense_vectors(values)
-    address = 0 if starts is None else starts.data_ptr()
-    copying.append(tables.table.data_ptr(), tables.lengths.numpy(), _tokens(keys, values), address)
+    copying.append(tables.table.data_ptr(), tables.lengths.numpy(), _tokens(keys, values), _address(starts))
 
 
 @cache
 def _routines(geometry: Geometry, block: int, has_pages: bool, form: Form) -> np.ndarray:
-    def of(side: int) -> attention.Routines:
+    def of(side: int) -> calls.Routines:
         (_, width, dtype, layout), lanes = geometry.sides[side], form.lanes
         product = dense.dots if side == KEYS else dense.sums
-        routines = attention.Routines(width, dtype.itemsize, product(dtype, width, block, lanes))
+        on_logits = softmax.exponentiate(lanes), softmax.soften(lanes)
+        routines = calls.Routines(width, dtype.itemsize, product(dtype, width, block, lanes), *on_logits)
         if not (has_pages and layout):
             return routines
         routines = routines._replace(
             padded=layout.padded,
             columns=layout.columns,
             lanes=lanes,
+            depth=form.depth,
             basis=product(torch.int8 if geometry.is_allotted else torch.bfloat16, layout.padded, block, lanes),
             mean=dense.dots(torch.bfloat16, layout.padded, block, lanes),
             is_allotted=geometry.is_allotted,
         )
         if not (form.depth and geometry.is_allotted):
             return routines._replace(
-                page=(floats.score_page if side == KEYS else floats.sum_page)(layout, block, lanes)
+                floats=(floats.score_page if side == KEYS else floats.sum_page)(layout, block, lanes)
             )
         if side == KEYS:
-            return routines._replace(depth=form.depth, page=integers.score_page(block, form))
-        wide = floats.sum_page(layout, block, lanes, integers.MOST_VALUE_BITS + 1)
-        return routines._replace(depth=form.depth, page=integers.sum_page(layout.columns, block, form), wide_page=wide)
+            return routines._replace(integers=integer_keys.score_page(block, form))
+        wide = floats.sum_page(layout, block, lanes, integer_values.MOST_VALUE_BITS + 1)
+        return routines._replace(integers=integer_values.sum_pages(layout.columns, block, form), floats=wide)
 
-    return np.array([of(KEYS), of(VALUES)], attention.ROUTINES)
+    return np.array([of(KEYS), of(VALUES)], calls.ROUTINES)
 
 
-def _run(mode: int, tables: Tables, queries: Queries, side: int, out: Tensor) -> Tensor:
-    given, mask, geometry = queries.vectors.float().contiguous(), queries.mask, tables.geometry
-    heads = geometry.sides[side].heads
-    group = given.shape[1] // heads
-    block = _block(max(group * (given.shape[2] if queries.starts is None else queries.tokens), 1))
-    call = attention.Call(
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _run(mode: int, tables: Tables, queries: Queries) -> Tensor:
+    vectors, mask, sinks, geometry = queries.vectors, queries.mask, queries.sinks, tables.geometry
+    is_native = vectors.dtype == torch.float32 or (vectors.dtype == torch.bfloat16 and mode == calls.ATTEND)
+    given, mask_strides = (vectors if is_native else vectors.float()).contiguous(), [0, 0, 0]
+    (rows, query_heads, count, _), values = given.shape, geometry.sides[VALUES]
+    if mode == calls.LOGITS:
+        out = given.new_zeros(rows, query_heads, count, queries.size)
+    else:
+        out = given.new_empty(rows, query_heads, count, values.width)
+    if mask is not None:
+        mask = with_dense_vectors(mask if mask.dtype == torch.bool else mask.float())
+        mask_strides = [stride * mask.itemsize for stride in broadcast_strides(mask)]
+    heads = (values if mode == calls.WEIGHTED_SUM else geometry.sides[KEYS]).heads
+    block = _block(max(query_heads // heads * (count if queries.starts is None else queries.tokens), 1))
+    call = calls.Call(
         mode=mode,
         table=tables.table.data_ptr(),
         lengths=tables.lengths.data_ptr(),
@@ -127,45 +153,42 @@ def _run(mode: int, tables: Tables, queries: Queries, side: int, out: Tensor) ->
         sliding_window=geometry.sliding_window,
         vectors=given.data_ptr(),
         out=out.data_ptr(),
-        group=group,
-        queries=given.shape[2],
+        itemsize=given.itemsize,
+        group=query_heads // heads,
+        queries=count,
         block=block,
         tokens=queries.tokens,
         origin=queries.origin,
         size=queries.size,
         notes=queries.notes,
-        starts=0 if queries.starts is None else queries.starts.data_ptr(),
+        starts=_address(queries.starts),
+        sinks=_address(sinks := None if sinks is None else sinks.float().contiguous()),
+        mask=_address(mask),
+        mask_is_bool=mask is not None and mask.dtype == torch.bool,
+        mask_row=mask_strides[0],
+        mask_head=mask_strides[1],
+        mask_query=mask_strides[2],
+        scale=queries.scale,
+        softcap=queries.softcap,
+        skip=geometry.skip,
     )
-    if mask is not None:
-        is_bool = mask.dtype == torch.bool
-        mask = with_dense_vectors(mask if is_bool else mask.float())
-        row, head, query = (stride * mask.itemsize for stride in broadcast_strides(mask))
-        call = call._replace(mask=mask.data_ptr(), mask_is_bool=is_bool, mask_row=row, mask_head=head, mask_query=query)
     # Weights that a model hands in may be negative.
-    form = forms.chosen() if mode != attention.WEIGHTED_SUM else Form(forms.chosen().lanes)
-    routines = _routines(geometry, block, tables.extent.splits > 0, form)
-    calls = np.array([call], attention.CALL)
-    launch(attention.attend, calls, routines, float(queries.scale), *attention.scratch_for(calls, routines))
-    return out.to(queries.vectors.dtype)
-
-
-def _values_for(tables: Tables, queries: Queries) -> Tensor:
-    return queries.vectors.new_empty(
-        *queries.vectors.shape[:3], tables.geometry.sides[VALUES].width, dtype=torch.float32
-    )
+    form = forms.chosen() if mode != calls.WEIGHTED_SUM else Form(forms.chosen().lanes)
+    operands = np.array([call], calls.CALL), _routines(geometry, block, tables.extent.splits > 0, form)
+    launch(attention.attend, *operands, *attention.scratch_for(*operands))
+    return out if is_native else out.to(vectors.dtype)
 
 
 def attend(tables: Tables, queries: Queries) -> Tensor:
-    return _run(attention.ATTEND, tables, queries, KEYS, _values_for(tables, queries))
+    return _run(calls.ATTEND, tables, queries)
 
 
 def logits(tables: Tables, queries: Queries) -> Tensor:
-    out = queries.vectors.new_zeros(*queries.vectors.shape[:3], queries.size, dtype=torch.float32)
-    return _run(attention.LOGITS, tables, queries, KEYS, out)
+    return _run(calls.LOGITS, tables, queries)
 
 
 def weighted_sum(tables: Tables, weights: Queries) -> Tensor:
-    return _run(attention.WEIGHTED_SUM, tables, weights, VALUES, _values_for(tables, weights))
+    return _run(calls.WEIGHTED_SUM, tables, weights)
 
 
 def _stretches(splits: np.ndarray, side: int) -> Iterator[tuple[np.ndarray, int]]:
@@ -200,6 +223,8 @@ def dequantize(tables: Tables, side: int, origin: int, first_head: int, out: Ten
 
 
 def quantize(layout: Layout, z: Tensor, encoder: Encoder) -> Tensor:
+    if not layout.method.is_scalar:
+        return reference.quantize(layout, z, encoder)
     z = z.contiguous()
     pages = (z.shape[1], layout.rows) if encoder.plan is None else (1, encoder.page_rows)
     words = z.new_zeros(pages_for(z.shape[2]), len(z), *pages, PAGE, dtype=torch.int16)
@@ -242,13 +267,13 @@ def score(layout: Layout, slabs: Sequence[Tensor], count: int, coded: Tensor) ->
     pages, blocks = page_addresses(slabs), _blocks(coded, layout.columns)
     out = blocks.new_empty(*blocks.shape[:2], len(pages) * PAGE)
     routine = floats.score_page(layout, blocks.shape[1], forms.chosen().lanes)
-    launch(vectors.score, routine, pages, split_pages(len(pages)), blocks.numpy(), out.numpy())
+    launch(vectors.score, routine, pages, split_pages(coded.device, len(pages)), blocks.numpy(), out.numpy())
     return out.flatten(0, 1)[: len(coded), :count]
 
 
 def accumulate(layout: Layout, slabs: Sequence[Tensor], weights: Tensor) -> Tensor:
     pages, lanes = page_addresses(slabs), forms.chosen().lanes
-    blocks, step = _blocks(weights, len(pages) * PAGE), split_pages(len(pages))
+    blocks, step = _blocks(weights, len(pages) * PAGE), split_pages(weights.device, len(pages))
     out = blocks.new_empty(-(-len(pages) // step), *blocks.shape[:2], layout.columns)
     routine = floats.sum_page(layout, blocks.shape[1], lanes)
     launch(vectors.accumulate, routine, lanes, pages, step, blocks.numpy(), out.numpy())

@@ -1,388 +1,217 @@
-"""Flash decoding on the CPU, in Numba, around the vector routines of `floats`, `integers` and `dense`.
+"""Flash decoding on the CPU, in Numba.
 
-A task is one head of one row, and a block of its queries. Its work is cut into items, one for each split of pages and
-one for the exact tokens. Threads take items from a shared counter, and whichever finishes a task's last item merges
+A task is one head of one row, and a block of its queries. Its work is cut into items, one for the exact tokens and one
+for each split of pages. Threads take items from a shared counter, and whichever finishes a task's last item merges
 them, in a fixed order. Eager attention runs either half of the same items.
 
-Tensors arrive as addresses: converting them to arrays at every step would cost more than a short context does.
+An item's result is [block, width + 2]: for each query the weighted values, the peak logit and the sum of the weights.
 """
-
-from typing import NamedTuple
 
 import numpy as np
 
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES
-from turboquant_hf.format.notes import HIDDEN, LOG_SPACING, SEEN
-from turboquant_hf.kernels.cpu.copying import entry_of, row_of, split_of
-from turboquant_hf.kernels.cpu.integers import MOST_VALUE_BITS
-from turboquant_hf.kernels.cpu.intrinsics import pointer, run
-from turboquant_hf.kernels.cpu.jit import kernel
-from turboquant_hf.kernels.cpu.loops import (
-    Array,
-    Record,
-    add_pages,
-    exponentiate,
-    f32,
-    fold,
-    from_bfloat16,
-    parts_of,
-    scale_rows,
-    score_pages,
-    scratch,
-    take,
-    to_bfloat16,
-    zeros,
+from turboquant_hf.kernels.cpu.calls import (
+    ATTEND,
+    LOGITS,
+    WEIGHTED_SUM,
+    Task,
+    exchange,
+    hide,
+    load_queries,
+    note,
+    pins_of,
+    sight_of,
+    store_output,
+    task_of,
 )
-from turboquant_hf.kernels.cpu.rounding import bits_of, passes_of, to_levels
+from turboquant_hf.kernels.cpu.copying import row_of, split_of
+from turboquant_hf.kernels.cpu.intrinsics import fetch_add, pointer, run
+from turboquant_hf.kernels.cpu.jit import kernel
+from turboquant_hf.kernels.cpu.loops import Array, Record, f32, scratch, take, zeros
+from turboquant_hf.kernels.cpu.softmax import MASSES, PEAK, TOTAL
+from turboquant_hf.kernels.cpu.splits import score_split, sum_split
 from turboquant_hf.kernels.cpu.threads import Team, in_parallel
-from turboquant_hf.kernels.tables import record
-
-ATTEND, LOGITS, WEIGHTED_SUM = range(3)
-
-
-class Routines(NamedTuple):
-    """One side's, by address, for a block of queries."""
-
-    width: int
-    itemsize: int
-    exact: int
-    padded: int = 0
-    columns: int = 0
-    lanes: int = 0
-    page: int = 0
-    basis: int = 0
-    mean: int = 0
-    is_allotted: int = 0
-    depth: int = 0  # of the form, where `page` multiplies bytes
-    wide_page: int = 0  # for the chunks of values that it then leaves out
-
-
-class Call(NamedTuple):
-    """`tables.Queries` and its layer, in addresses and numbers. Mask strides are in bytes."""
-
-    mode: int
-    table: int
-    lengths: int
-    lengths_stride: int
-    rows: int
-    heads: int
-    sliding_window: int
-    vectors: int  # float32 and contiguous, like `out`
-    out: int
-    group: int
-    queries: int
-    block: int  # queries a task
-    tokens: int
-    origin: int
-    size: int
-    notes: int
-    starts: int
-    mask: int = 0
-    mask_is_bool: int = 0
-    mask_row: int = 0
-    mask_head: int = 0
-    mask_query: int = 0
-
-
-ROUTINES, CALL = record(*Routines._fields), record(*Call._fields)
-
-
-class Task(NamedTuple):
-    row: int
-    head: int
-    first: int  # among the head's `group * queries` queries
-    taken: int  # of those; it can be 0 or less in a ragged batch
-    queries: int  # the row's, for each query head
-    skipped: int  # other rows' before them
-    tokens: int  # the row's new ones
-    length: int
 
 
 @kernel
-def _task(call: Record, row: int, head: int, block: int) -> Task:
-    queries, skipped, tokens = call.queries, 0, call.tokens
-    if call.starts:
-        skipped = pointer(call.starts, np.int64)[row]
-        queries = tokens = pointer(call.starts, np.int64)[row + 1] - skipped
-    first, length = block * call.block, pointer(call.lengths, np.int64)[row * call.lengths_stride]
-    return Task(row, head, first, min(call.block, call.group * queries - first), queries, skipped, tokens, length)
+def _soften(call: Record, keys: Record, scores: Array) -> None:
+    if call.softcap:
+        cap = np.full(1, call.softcap)
+        run(keys.soften, cap.ctypes.data, 0, scores.ctypes.data, 0, len(scores) // PAGE, 0)
 
 
 @kernel
-def _vector(call: Record, task: Task, data: int, query: int, width: int) -> Record:
-    """One of the head's queries' place in a tensor shaped as `call.vectors`."""
-    head = task.head if call.starts else task.row * call.heads + task.head
-    index = (head * call.group + query // task.queries) * call.queries + task.skipped + query % task.queries
-    return pointer(data + 4 * index * width, np.float32)
-
-
-@kernel
-def _load_queries(call: Record, task: Task, width: int, stride: int, scale: float) -> Array:
-    """A block of scaled queries, [block, stride], padded with zeros."""
-    queries = np.zeros((call.block, stride), f32)
-    for r in range(task.taken):
-        source = _vector(call, task, call.vectors, task.first + r, width)
-        for i in range(width):
-            queries[r, i] = source[i] * f32(scale)
-    return queries
-
-
-@kernel
-def _hide(call: Record, task: Task, query: int, position: int, scores: Array) -> None:
-    """Apply the sliding window, causality and the mask to one query's scores, the first of which is for `position`."""
-    own = task.length - task.tokens + (query % task.queries if call.starts else 0)
-    expired = min(max(max(own - call.sliding_window + 1, 0) - position, 0), len(scores))
-    scores[:expired] = -np.inf
-    if call.starts:
-        scores[max(own + 1 - position, 0) :] = -np.inf
-    if not call.mask:
-        return
-    address = call.mask + task.row * call.mask_row + (task.head * call.group + query // task.queries) * call.mask_head
-    address += query % task.queries * call.mask_query
-    column, visible = position + expired - call.origin, scores[expired:]
-    if call.mask_is_bool:
-        allowed = pointer(address + column, np.uint8)
-        for i in range(len(visible)):
-            visible[i] = visible[i] if allowed[i] else f32(-np.inf)
-    else:
-        bias = pointer(address + 4 * column, np.float32)
-        for i in range(len(visible)):
-            visible[i] += bias[i]
-
-
-@kernel
-def _exchange(call: Record, task: Task, query: int, position: int, scores: Array) -> None:
-    """For eager attention: hand out one query's logits, or read its weights, from `position` on."""
-    columns = _vector(call, task, call.out if call.mode == LOGITS else call.vectors, query, call.size)
-    skip = position - call.origin
-    low, high = min(max(-skip, 0), len(scores)), min(len(scores), call.size - skip)
-    if call.mode == LOGITS:
-        for i in range(low, high):
-            columns[skip + i] = scores[i]
-    else:
-        scores[:] = 0
-        for i in range(low, high):
-            scores[i] = columns[skip + i]
-
-
-@kernel
-def _pins(call: Record, task: Task, side: int) -> Array:
-    row = row_of(call.table, task.row)
-    pins = np.empty(row.windows[side].pinned, np.int64)
-    for i in range(len(pins)):
-        pins[i] = pointer(row.pins, np.int32)[task.head * len(pins) + i]
-    return pins
-
-
-@kernel
-def _pages(call: Record, task: Task, split: Record, side: int) -> Array:
-    pages = np.empty(split.pages, np.int64)
-    for i in range(split.pages):
-        pages[i] = entry_of(call.table, split, i, side).codes + task.head * split.frames[side].codes_stride
-    return pages
-
-
-@kernel
-def _score_split(call: Record, keys: Record, task: Task, split: Record, scale: float, scores: Array) -> None:
-    """Queries go into the keys' coordinates; keys never come out of them."""
-    queries = _load_queries(call, task, keys.width, keys.padded, scale)
-    coded, shifts, frame = scratch(call.block * keys.columns), np.empty(call.block, f32), split.frames[KEYS]
-    for i in range(split.pages):
-        mean = entry_of(call.table, split, i, KEYS).mean + 2 * task.head * keys.padded
-        run(keys.mean, mean, 0, queries.ctypes.data, shifts.ctypes.data, 1, 0)
-        for r in range(call.block):
-            scores[r, i * PAGE : (i + 1) * PAGE] = shifts[r]
-    basis = frame.basis + task.head * frame.basis_stride
-    parts = parts_of(basis, keys.padded)
-    if keys.is_allotted:
-        scale_rows(queries, parts.channels)
-    run(keys.basis, basis, 0, queries.ctypes.data, coded.ctypes.data, keys.columns, 0)
-    if keys.is_allotted:
-        scale_rows(coded.reshape(call.block, -1), parts.coordinates)
-    pages = _pages(call, task, split, KEYS)
-    if keys.depth:
-        coded = passes_of(coded.reshape(call.block, -1), parts.plan, keys.lanes, keys.depth).view(f32)
-    score_pages(keys.page, pages, parts.plan, coded, scores.ctypes.data, scores.shape[1])
-
-
-@kernel
-def _sum_split(call: Record, values: Record, task: Task, split: Record, weights: Array, out: Array) -> None:
-    """Values come out of their coordinates once, after they are summed."""
-    size, rotated = call.block * values.columns, np.empty((call.block, values.padded), f32)
-    basis = split.frames[VALUES].basis + task.head * split.frames[VALUES].basis_stride
-    parts, pages = parts_of(basis, values.padded), _pages(call, task, split, VALUES)
-    lanes, folded = zeros((size + call.block) * values.lanes), scratch(size + call.block)
-    add_pages(values.page, pages, parts.plan, weights.ctypes.data, weights.shape[1], lanes)
-    if values.depth and bits_of(parts.plan, 0) > MOST_VALUE_BITS:
-        add_pages(values.wide_page, pages, parts.plan, weights.ctypes.data, weights.shape[1], lanes)
-    fold(lanes, folded)
-    sums = folded[:size]
-    if values.depth:
-        to_levels(sums.reshape(call.block, -1), folded[size:], parts.plan)
-    if values.is_allotted:
-        scale_rows(sums.reshape(call.block, -1), parts.coordinates)
-    run(values.basis, basis, 0, sums.ctypes.data, rotated.ctypes.data, values.columns, 0)
-    if values.is_allotted:
-        scale_rows(rotated, parts.channels)
-    mean = pointer(entry_of(call.table, split, 0, VALUES).mean + 2 * task.head * values.padded, np.uint16)
-    for r in range(task.taken):
-        total = out[r, -1]
-        for i in range(values.width):
-            out[r, i] = rotated[r, i] + total * from_bfloat16(mean[i])
-
-
-@kernel
-def _split_item(call: Record, sides: Array, task: Task, split: Record, scale: float, out: Array) -> None:
-    """Each row of `out` gets the weighted values, the peak logit and the sum of the weights."""
-    start = split.page * PAGE
-    used = min(split.pages * PAGE, row_of(call.table, task.row).end - start)
-    # Rows a power of two apart would compete for the same cache sets.
-    stride = split.pages * PAGE + 16
-    scores = scratch(call.block * stride).reshape(call.block, stride)
-    if call.mode != WEIGHTED_SUM:
-        _score_split(call, sides[KEYS], task, split, scale, scores)
-    pins = _pins(call, task, VALUES if call.mode == WEIGHTED_SUM else KEYS) - start
-    for r in range(task.taken):
-        own = scores[r, :used]
-        if call.mode != ATTEND:
-            _exchange(call, task, task.first + r, start, own)
-        if call.mode == LOGITS:
-            continue
-        for pin in pins:
-            if 0 <= pin < used:
-                own[pin] = -np.inf if call.mode == ATTEND else 0
-        if call.mode == ATTEND:
-            _hide(call, task, task.first + r, start, own)
-            out[r, -2], out[r, -1] = exponentiate(own)
-        else:
-            out[r, -1] = own.sum()
-        scores[r, used:] = 0
-    if call.mode != LOGITS:
-        scores[task.taken :] = 0
-        _sum_split(call, sides[VALUES], task, split, scores, out)
-
-
-@kernel
-def _exact_item(call: Record, sides: Array, task: Task, scale: float, out: Array) -> None:
-    """The same for the pinned tokens and the window."""
+def _exact_scores(call: Record, keys: Record, task: Task, out: Array) -> tuple[Array, int]:
+    """The weights of the pinned tokens and the window, and their count. Or else they are exchanged with the model."""
     row, side = row_of(call.table, task.row), VALUES if call.mode == WEIGHTED_SUM else KEYS
-    pins, window = _pins(call, task, side), row.windows[side]
+    pins, window = pins_of(call, task, side), row.windows[side]
     count = len(pins) + min(task.length, row.limit) - window.start
-    scores = np.zeros((call.block, count), f32)
+    scores, pages = zeros(call.block * count).reshape(call.block, count), count // PAGE + 1
     if call.mode != WEIGHTED_SUM:
-        keys = sides[KEYS]
-        queries = _load_queries(call, task, keys.width, keys.width, scale)
+        queries = load_queries(call, task, keys.width, keys.width)
         source = window.tokens + task.head * window.slots * keys.width * keys.itemsize
         run(keys.exact, source, 0, queries.ctypes.data, scores.ctypes.data, count, 0)
+    whole, sums = zeros(pages * PAGE), np.empty(MASSES + pages, f32)
     for r in range(task.taken):
-        for i in range(len(pins) + 1):
-            position, own = (pins[i], scores[r, i : i + 1]) if i < len(pins) else (window.start, scores[r, i:])
-            if call.mode == ATTEND:
-                _hide(call, task, task.first + r, position, own)
-                continue
+        query, own = task.first + r, scores[r]
+        if call.mode != ATTEND:
             if task.length > row.limit:
                 own[:] = np.nan
-            _exchange(call, task, task.first + r, position, own)
-        if call.mode == ATTEND:
-            out[r, -2], out[r, -1] = exponentiate(scores[r])
+            for i in range(len(pins)):
+                exchange(call, task, query, pins[i], own[i : i + 1])
+            exchange(call, task, query, window.start, own[len(pins) :])
+            continue
+        sight, address = sight_of(call, task, query), np.int64(whole.ctypes.data)
+        for i in range(count):
+            whole[i] = own[i]
+        _soften(call, keys, whole)
+        for i in range(len(pins)):
+            hide(call, sight, pins[i], address + 4 * i, 1)
+        hide(call, sight, window.start, address + 4 * len(pins), count - len(pins))
+        whole[count:] = -np.inf
+        if call.sinks:  # a logit with no value
+            whole[count] = pointer(call.sinks, np.float32)[task.head * call.group + query // task.queries]
+        run(keys.softmax, 0, 0, address, sums.ctypes.data, pages, 0)
+        out[r, -2], out[r, -1] = sums[PEAK], sums[TOTAL]
+        for i in range(count):
+            own[i] = whole[i]
+    return scores, count
+
+
+@kernel
+def _exact_item(call: Record, sides: Array, task: Task, out: Array) -> None:
+    weights, count = _exact_scores(call, sides[KEYS], task, out)
     if call.mode != LOGITS:
-        values, window = sides[VALUES], row.windows[VALUES]
-        sums = np.empty((call.block, values.width), f32)
+        row, values = row_of(call.table, task.row), sides[VALUES]
+        window, sums = row.windows[VALUES], np.empty((call.block, values.width), f32)
         source = window.tokens + task.head * window.slots * values.width * values.itemsize
-        run(values.exact, source, 0, scores.ctypes.data, sums.ctypes.data, count, 0)
+        run(values.exact, source, 0, weights.ctypes.data, sums.ctypes.data, count, 0)
         for r in range(task.taken):
             for i in range(values.width):
                 out[r, i] = sums[r, i] if task.length <= row.limit else np.nan
 
 
 @kernel
-def _note(call: Record, task: Task, width: int, scale: float) -> None:
-    """Mark the new tokens and log their queries, as `format.notes` defines."""
-    row, probe = row_of(call.table, task.row), np.empty(1, f32)
-    for token in range(task.tokens if row.marks and task.length <= row.limit else 0):
-        position, probe[0] = task.length - task.tokens + token, 0
-        _hide(call, task, token, position, probe)
-        seen = probe[0] > -1e4
-        if call.mode == ATTEND and task.head == 0:
-            pointer(row.marks, np.int16)[position - row.end] = SEEN if seen else HIDDEN
-        if row.log_size and position % LOG_SPACING == 0:
-            ordinal, group = position // LOG_SPACING, call.group * task.queries // task.tokens
-            query = _vector(call, task, call.vectors, ordinal % group * task.tokens + token, width)
-            slot = pointer(row.log + 2 * (task.head * row.log_size + ordinal % row.log_size) * width, np.uint16)
-            for i in range(width):
-                slot[i] = to_bfloat16(query[i] * f32(scale)) if seen else 0
+def _weigh(call: Record, keys: Record, task: Task, split: Record, scores: Array, known: Array, out: Array) -> Array:
+    """Turn a split's logits into weights. Returns which pages matter, beside the exact tokens' result, `known`."""
+    row, start, size = row_of(call.table, task.row), split.page * PAGE, split.pages * PAGE
+    used, pins, sums = min(size, row.end - start), pins_of(call, task, KEYS), np.empty(MASSES + split.pages, f32)
+    share = call.skip * PAGE / (row.end - split_of(call.table, call.rows, row.first_split).page * PAGE)
+    is_read = np.zeros(split.pages, np.bool_)
+    for r in range(task.taken):
+        own = scores[r, :size]
+        _soften(call, keys, own)
+        hide(call, sight_of(call, task, task.first + r), start, np.int64(own.ctypes.data), used)
+        own[used:] = -np.inf
+        for pin in pins:
+            if start <= pin < start + used:
+                own[pin - start] = -np.inf
+        run(keys.softmax, 0, 0, own.ctypes.data, sums.ctypes.data, split.pages, 0)
+        out[r, -2], out[r, -1] = sums[PEAK], sums[TOTAL]
+        least = share * known[r, -1] * np.exp(known[r, -2] - sums[PEAK]) if share and sums[TOTAL] else 0
+        for i in range(split.pages):
+            is_read[i] |= not sums[MASSES + i] <= least
+    fetch_add(row.counts, split.pages)
+    fetch_add(row.counts + 8, split.pages - is_read.sum())
+    return is_read
 
 
 @kernel
-def _merge(call: Record, task: Task, partials: Array) -> None:
-    """Combine a task's items, [items, block, width + 2], into its rows of the output."""
-    items, width = partials.shape[0], partials.shape[2] - 2
-    shares = np.ones(items, f32)
+def _split_item(
+    call: Record, sides: Array, task: Task, split: Record, is_known: Array, known: Array, out: Array
+) -> None:
+    """`known` is the result of the task's exact tokens, once `is_known[0]` is set."""
+    start, is_read = split.page * PAGE, np.ones(split.pages, np.bool_)
+    used = min(split.pages * PAGE, row_of(call.table, task.row).end - start)
+    # Rows a power of two apart would compete for the same cache sets.
+    stride = split.pages * PAGE + 16
+    scores = scratch(call.block * stride).reshape(call.block, stride)
+    if call.mode != WEIGHTED_SUM:
+        score_split(call, sides[KEYS], task, split, scores)
+    if call.mode == ATTEND:
+        if call.skip and not fetch_add(np.int64(is_known.ctypes.data), 0):  # That is rare, and quicker than waiting.
+            known = np.empty_like(known)
+            _exact_scores(call, sides[KEYS], task, known)
+        is_read = _weigh(call, sides[KEYS], task, split, scores, known, out)
+    for r in range(task.taken if call.mode != ATTEND else 0):
+        exchange(call, task, task.first + r, start, scores[r, :used])
+        if call.mode == WEIGHTED_SUM:
+            for pin in pins_of(call, task, VALUES):
+                if start <= pin < start + used:
+                    scores[r, pin - start] = 0
+            scores[r, used:] = 0
+            out[r, -1] = scores[r].sum()
+    if call.mode != LOGITS:
+        scores[task.taken :] = 0
+        sum_split(call, sides[VALUES], task, split, scores, is_read, out)
+
+
+@kernel
+def _merge(call: Record, task: Task, results: Array) -> None:
+    """Combine a task's items into its rows of the output."""
+    items, width = results.shape[0], results.shape[2] - 2
+    shares, out = np.ones(items, f32), np.empty(width, f32)
     for r in range(task.taken):
         total = f32(1)
         if call.mode == ATTEND:
+            peak, total = f32(-3.4028235e38), f32(0)
             for item in range(items):
-                shares[item] = partials[item, r, -2]
-            exponentiate(shares)
-            total = f32(0)
+                peak = max(peak, results[item, r, -2])
             for item in range(items):
-                total += shares[item] * partials[item, r, -1]
-        out = _vector(call, task, call.out, task.first + r, width)
-        for i in range(width):
-            out[i] = 0
+                below = results[item, r, -2] - peak
+                shares[item] = f32(0) if below < -40 else np.exp(below)
+                total += shares[item] * results[item, r, -1]
+        out[:] = 0
         for item in range(items):
             share = shares[item] / total if total != 0 else f32(0)
             for i in range(width):
-                out[i] += share * partials[item, r, i]
+                out[i] += share * results[item, r, i]
+        store_output(call, task, task.first + r, out)
 
 
 @kernel
-def _work(
-    counter: Array, calls: Array, sides: Array, scale: float, owners: Array, partials: Array, done: Array
-) -> None:
-    call, (heads, blocks, items) = calls[0], partials.shape[:3]
-    has_pages = sides[VALUES if call.mode == WEIGHTED_SUM else KEYS].page != 0  # or else that side stays exact
-    logit_scale = scale if call.mode == ATTEND else 1.0
-    ticket = take(counter)
+def _work(counter: Array, calls: Array, sides: Array, results: Array, progress: Array) -> None:
+    call, (heads, blocks, items) = calls[0], results.shape[:3]
+    has_pages = sides[VALUES if call.mode == WEIGHTED_SUM else KEYS].basis != 0  # or else that side stays exact
+    splits, exact_tickets, ticket = items - call.rows, heads * call.rows * blocks, take(counter)
     while ticket < heads * items * blocks:
+        # Exact tokens go first, since splits judge their pages by them.
         # Blocks are innermost, so that they meet a split while it is still in cache.
-        head, item, block = ticket // (items * blocks), ticket // blocks % items, ticket % blocks
-        task, own = _task(call, owners[item], head, block), partials[head, block]
-        row = row_of(call.table, task.row)
-        first = row.first_split + task.row
-        last = first + row.splits  # the exact tokens' item
+        is_exact, block = ticket < exact_tickets, ticket % blocks
+        head, index = (
+            divmod(ticket // blocks, call.rows) if is_exact else divmod((ticket - exact_tickets) // blocks, splits)
+        )
+        task = task_of(call, index if is_exact else split_of(call.table, call.rows, index).row, head, block)
+        row, own, flags = row_of(call.table, task.row), results[head, block], progress[task.row, head, block]
+        first = row.first_split + task.row  # the exact tokens' item, which the splits' follow
         if task.taken > 0:
-            if item < last and has_pages:
-                _split_item(call, sides, task, split_of(call.table, call.rows, item - task.row), logit_scale, own[item])
-            elif item == last and call.mode != LOGITS:
-                _exact_item(call, sides, task, logit_scale, own[last])
-            if item == last and call.notes and block == 0:
-                _note(call, task, sides[KEYS].width, scale)
-            if take(done[task.row, head, block:]) == row.splits:
+            if is_exact and call.mode != LOGITS:
+                _exact_item(call, sides, task, own[first])
+                take(flags[1:])
+            elif has_pages and not is_exact:
+                split = split_of(call.table, call.rows, index)
+                _split_item(call, sides, task, split, flags[1:], own[first], own[index + task.row + 1])
+            if is_exact and call.notes and block == 0:
+                note(call, task, sides[KEYS].width)
+            if take(flags) == row.splits:
                 if call.mode == LOGITS:  # where a pin's logit replaces its packed copy's
-                    _exact_item(call, sides, task, logit_scale, own[last])
+                    _exact_item(call, sides, task, own[first])
                 else:
-                    _merge(call, task, own[first : last + 1])
+                    _merge(call, task, own[first : first + 1 + row.splits * has_pages])
         ticket = take(counter)
 
 
 @kernel
-def scratch_for(calls: Array, sides: Array) -> tuple[Array, Array, Array]:
-    """What the threads of one launch share: each item's row, its partial results, and each task's finished items."""
+def scratch_for(calls: Array, sides: Array) -> tuple[Array, Array]:
+    """What the threads share: each item's result; each task's count of items done, and whether the exact one is."""
     call = calls[0]
     last = row_of(call.table, call.rows - 1)
-    owners = np.empty(last.first_split + last.splits + call.rows, np.int64)
-    for index in range(call.rows):
-        row = row_of(call.table, index)
-        owners[row.first_split + index :][: row.splits + 1] = index
     blocks = -(-call.group * (call.tokens if call.starts else call.queries) // call.block)
-    partials = np.zeros((call.heads, blocks, len(owners), call.block, sides[VALUES].width + 2), f32)
-    return owners, partials, np.zeros((call.rows, call.heads, blocks), np.int64)
+    shape = (call.heads, blocks, last.first_split + last.splits + call.rows, call.block, sides[VALUES].width + 2)
+    return np.empty(shape, f32), np.zeros((call.rows, call.heads, blocks, 2), np.int64)
 
 
 @kernel
-def attend(
-    team: Team, counter: Array, calls: Array, sides: Array, scale: float, owners: Array, partials: Array, done: Array
-) -> None:
+def attend(team: Team, counter: Array, calls: Array, sides: Array, results: Array, progress: Array) -> None:
     """`calls` holds one CALL, and `sides` the ROUTINES of keys and of values."""
-    in_parallel(team, _work, (counter, calls, sides, scale, owners, partials, done))
+    in_parallel(team, _work, (counter, calls, sides, results, progress))

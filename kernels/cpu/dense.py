@@ -6,7 +6,7 @@ from itertools import product
 import torch
 from llvmlite import ir
 
-from turboquant_hf.kernels.cpu.emitter import F32, I32, STORED, Emitter, Value
+from turboquant_hf.kernels.cpu.emitter import I64, STORED, Emitter, Value
 from turboquant_hf.kernels.cpu.jit import routine
 
 
@@ -15,31 +15,27 @@ def _pieces(width: int, lanes: int) -> list[tuple[int, int]]:
     return [(first, min(lanes, width - first)) for first in range(0, width, lanes)]
 
 
-def _totals(emit: Emitter, vectors: list[Value]) -> Value:
-    """Of up to four vectors, in four lanes. Summing them together takes half the shuffles."""
-
-    def pairs(a: Value, b: Value) -> Value:
-        evens = [quad + side + i for quad in range(0, emit.lanes, 4) for side in (0, emit.lanes) for i in (0, 2)]
-        return emit.ir.fadd(emit.shuffle([a, b], evens), emit.shuffle([a, b], (i + 1 for i in evens)))
-
-    a, b, c, d = (vectors * 4)[:4]
-    quads = pairs(pairs(a, b), pairs(c, d))
-    return reduce(emit.ir.fadd, (emit.shuffle([quads], range(i, i + 4)) for i in range(0, emit.lanes, 4)))
-
-
 @routine
 def dots(dtype: torch.dtype, width: int, rows: int, lanes: int) -> ir.Module:
     """result[row, i] = operand[row] . source[i], for i < n."""
     emit = Emitter(lanes, STORED[dtype])
-    with emit.loop(emit.n) as i:
-        sums = [emit.constant(0.0)] * rows
+
+    def score(first: Value, count: int) -> None:
+        sums = dict.fromkeys(product(range(rows), range(count)), emit.constant(0.0))
         for piece in _pieces(width, lanes):
-            part = emit.floats(emit.at(emit.source, i, width), *piece)
-            queries = (emit.floats(emit.at(emit.operand, row, width), *piece) for row in range(rows))
-            sums = [emit.fma(query, part, total) for query, total in zip(queries, sums, strict=True)]
-        totals = _totals(emit, sums)
+            parts = [emit.floats(emit.at(emit.at(emit.source, first, width), i, width), *piece) for i in range(count)]
+            for row, i in sums:
+                sums[row, i] = emit.fma(emit.floats(emit.at(emit.operand, row, width), *piece), parts[i], sums[row, i])
+        totals = emit.totals([*sums.values()])
         for row in range(rows):
-            emit.ir.store(emit.ir.extract_element(totals, I32(row)), emit.at(emit.row(emit.result, row), i))
+            own = emit.shuffle([totals], range(row * count, (row + 1) * count))
+            emit.store(own, emit.at(emit.row(emit.result, row), first))
+
+    whole = emit.ir.udiv(emit.n, I64(together := lanes // 4))
+    with emit.loop(whole) as block:
+        score(emit.ir.mul(block, I64(together)), together)
+    with emit.loop(emit.ir.urem(emit.n, I64(together))) as i:
+        score(emit.ir.add(emit.ir.mul(whole, I64(together)), i), 1)
     return emit.finish()
 
 
@@ -55,8 +51,7 @@ def _sum(emit: Emitter, width: int, rows: range, pieces: list[tuple[int, int]], 
                 emit.add_product(totals[row, piece], weight, part)
     for (row, (first, count)), total in totals.items():
         emit.store(emit.shuffle([emit.ir.load(total)], range(count)), emit.result, row * width + first)
-    everything = reduce(emit.ir.fadd, map(emit.ir.load, totals.values()))
-    total = emit.call(f"llvm.vector.reduce.fadd.v{emit.lanes}f32", F32, F32(0), everything, fastmath=("reassoc",))
+    total = emit.total(reduce(emit.ir.fadd, map(emit.ir.load, totals.values())))
     return emit.ir.fcmp_unordered("uno", total, total)
 
 

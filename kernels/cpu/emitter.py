@@ -8,8 +8,9 @@ Every routine is `void(source, ahead, operand, result, n, plan)`, for `rows` que
 allotted, `plan` is the head's, and each chunk branches to the code for its width.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from turboquant_hf.format.allotted import BITS
+from turboquant_hf.kernels.cpu.intrinsics import emit_prefetch
 from turboquant_hf.kernels.cpu.jit import ENTRY
 
 Value = Any
@@ -52,6 +54,12 @@ class Emitter:
     def loop(self, count: int | Value) -> Iterator[Value]:
         with cgutils.for_range(self.ir, I64(count) if isinstance(count, int) else count) as loop:
             yield loop.index
+
+    @contextmanager
+    def blocks(self, count: Value, size: int) -> Iterator[tuple[Value, Value]]:
+        """A loop over `count` things, so many at a time: the first of each block, and how many it has."""
+        with cgutils.for_range_slice(self.ir, I64(0), count, I64(size)) as (first, _):
+            yield first, self.call("llvm.smin.i64", I64, self.ir.sub(count, first), I64(size))
 
     def planned(self, chunk: int | Value, field: int) -> Value:
         return self.integer(self.at(self.plan, chunk, 4), field)
@@ -107,8 +115,7 @@ class Emitter:
         return self.ir.sitofp(stored, wide) if stored.type.element == I8 else self.ir.fpext(stored, wide)
 
     def prefetch(self, pointer: Value, offset: int) -> None:
-        """Pages lie apart in memory, so the hardware cannot guess the next one."""
-        self.call("llvm.prefetch.p0", ir.VoidType(), self.at(pointer, offset), I32(0), I32(2), I32(1))
+        emit_prefetch(self.ir, self.at(pointer, offset))
 
     # Vectors
 
@@ -131,12 +138,37 @@ class Emitter:
         mask = ir.VectorType(I32, len(lanes := list(lanes)))(lanes)
         return self.ir.shuffle_vector(vectors[0], vectors[-1], mask)
 
+    def totals(self, vectors: Sequence[Value]) -> Value:
+        """Each one's sum, in a lane of its own. Up to a register's worth take three instructions apiece."""
+        lanes, vectors = self.lanes, [*vectors] * self.lanes
+        # Shuffles within four floats are the cheap ones, and go first.
+        for level in range(lanes.bit_length() - 1):
+            block, span = (1, 4) if level < 2 else (4, lanes)
+            starts = product(range(0, lanes, span), (0, lanes), range(0, span, 2 * block), range(block))
+            evens = [sum(start) for start in starts]
+            vectors = [
+                self.ir.fadd(self.shuffle(pair, evens), self.shuffle(pair, (i + block for i in evens)))
+                for pair in (vectors[i : i + 2] for i in range(0, lanes >> level, 2))
+            ]
+        return vectors[0]
+
+    def total(self, vector: Value) -> Value:
+        return self.call(f"llvm.vector.reduce.fadd.v{self.lanes}f32", F32, F32(0), vector, fastmath=("reassoc",))
+
     def view(self, vector: Value, element: Any) -> Value:
         """A whole register, as other elements."""
         return self.ir.bitcast(vector, ir.VectorType(element, self.lanes * 32 // getattr(element, "width", 32)))
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:
         return self.call(f"llvm.fmuladd.v{self.lanes}f32", a.type, a, b, c)
+
+    def weighted(self, weights: Value, x: Value) -> Value:
+        """Their product. Unused slots have weight zero and may hold anything, NaN included."""
+        zero = self.constant(0.0)
+        return self.ir.select(self.ir.fcmp_ordered("==", weights, zero), zero, self.ir.fmul(weights, x))
+
+    def update(self, variable: Value, operation: Callable[..., Value], *args: Value) -> None:
+        self.ir.store(operation(self.ir.load(variable), *args), variable)
 
     def add_product(self, variable: Value, a: Value, b: Value) -> None:
         self.ir.store(self.fma(a, b, self.ir.load(variable)), variable)

@@ -5,6 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
+from numba.core import config
 
 VARIABLE = "TURBOQUANT_CPU_LOOPS"
 
@@ -25,8 +26,15 @@ FORMS = {
 
 
 @cache
+def host() -> tuple[str, str]:
+    """The CPU's name and features, unless `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` ask for a lesser one's."""
+    flags = llvm.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    return config.CPU_NAME or llvm.get_host_cpu_name(), flags
+
+
+@cache
 def features() -> frozenset[str]:
-    return frozenset(name for name, is_present in llvm.get_host_cpu_features().items() if is_present)
+    return frozenset(flag[1:] for flag in host()[1].split(",") if flag.startswith("+"))
 
 
 @cache

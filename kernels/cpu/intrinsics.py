@@ -50,14 +50,28 @@ def run(typing: Any, routine: Any, source: Any, ahead: Any, operand: Any, result
 
 
 @intrinsic
-def fetch_add(typing: Any, address: Any) -> Any:
-    """Add one to the int64 at an address, atomically, and return what it was."""
+def fetch_add(typing: Any, address: Any, amount: Any) -> Any:
+    """Add to the int64 at an address, atomically, and return what it was."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        word = ir.IntType(64)
-        return builder.atomic_rmw("add", builder.inttoptr(args[0], word.as_pointer()), word(1), "acq_rel")
+        return builder.atomic_rmw("add", builder.inttoptr(args[0], args[1].type.as_pointer()), args[1], "acq_rel")
 
-    return types.int64(types.int64), emit
+    return types.int64(types.int64, types.int64), emit
+
+
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    """Of a line that is soon to be read, into L2. Pages lie apart in memory, so the hardware cannot guess the next."""
+    args = [builder.bitcast(pointer, cgutils.voidptr_t), *map(cgutils.int32_t, (0, 2, 1))]
+    signature = ir.FunctionType(ir.VoidType(), [arg.type for arg in args])
+    builder.call(cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0"), args)
+
+
+@intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        emit_prefetch(builder, builder.inttoptr(args[0], cgutils.voidptr_t))
+
+    return types.void(types.int64), emit
 
 
 def _bitcast(context: Any, builder: Any, signature: Any, args: Any) -> Any:

@@ -15,7 +15,9 @@ from numba import njit
 from numba.core.compiler_lock import global_compiler_lock
 from numba.misc.appdirs import user_cache_dir
 
-from turboquant_hf.format import allotted, codebooks, layout
+from turboquant_hf.format import allotted, codebooks, layout, notes, polar
+from turboquant_hf.kernels import tables
+from turboquant_hf.kernels.cpu.forms import host
 
 ENTRY = "routine"
 _engines: list[Any] = []  # An engine owns its machine code.
@@ -26,8 +28,18 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=global_compiler_lock.acquire, after_in_parent=_unlock, after_in_child=_unlock)
 
 
+@cache
+def _version() -> str:
+    """Of all the source that is compiled into a kernel."""
+    others = (Path(module.__file__ or "") for module in (allotted, codebooks, layout, notes, polar, tables))
+    files = (*sorted(Path(__file__).parent.glob("*.py")), *others)
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+
+
 def kernel(function: Callable[..., Any]) -> Any:
     """`njit`, with the options that every kernel shares."""
+    # Numba files a kernel by this name, and would notice a change only in its own module.
+    function.__qualname__ += f"_{_version()}"
     # No "nnan" or "ninf": masks are infinities, and a NaN in the cache must reach the output.
     compiled = njit(function, nogil=True, error_model="numpy", fastmath={"contract", "reassoc", "nsz"})
     with suppress(RuntimeError):  # Numba found no folder that it may write to
@@ -35,13 +47,8 @@ def kernel(function: Callable[..., Any]) -> Any:
     return compiled
 
 
-@cache
-def _host() -> tuple[str, str]:
-    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-
-
 def _machine() -> Any:
-    return llvm.Target.from_default_triple().create_target_machine(*_host(), opt=2, jit=True)
+    return llvm.Target.from_default_triple().create_target_machine(*host(), opt=2, jit=True)
 
 
 def _compile(source: ir.Module) -> bytes:
@@ -67,22 +74,13 @@ def _kept(key: bytes, build: Callable[[], bytes]) -> bytes:
     return code
 
 
-@cache
-def _sources() -> bytes:
-    files = (
-        *sorted(Path(__file__).parent.glob("*.py")),
-        *(Path(x.__file__ or "") for x in (allotted, codebooks, layout)),
-    )
-    return b"".join(file.read_bytes() for file in files)
-
-
 def routine(emit: Callable[..., ir.Module]) -> Callable[..., int]:
     """Make a function that emits a routine return that routine's address."""
 
     @cache
     @wraps(emit)
     def address(*args: Any) -> int:
-        key = repr((emit.__module__, emit.__name__, args, _host(), llvmlite.__version__)).encode() + _sources()
+        key = repr((emit.__module__, emit.__name__, args, host(), llvmlite.__version__, _version())).encode()
         with global_compiler_lock:  # LLVM is shared with Numba, and is not thread-safe
             code = _kept(key, lambda: _compile(emit(*args)))
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())

@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from turboquant_hf.format.layout import PAGE
-from turboquant_hf.kernels.cpu.intrinsics import bits_of_float, fetch_add, float_from_bits, pointer, run
+from turboquant_hf.kernels.cpu.intrinsics import bits_of_float, fetch_add, float_from_bits, pointer, prefetch
 from turboquant_hf.kernels.cpu.jit import kernel
 
 Array = np.ndarray
@@ -16,7 +15,7 @@ f32 = np.float32
 @kernel
 def take(counter: Array) -> int:
     """A number that no other thread gets from the int64 at `counter[0]`."""
-    return fetch_add(np.int64(counter.ctypes.data))
+    return fetch_add(np.int64(counter.ctypes.data), 1)
 
 
 @kernel
@@ -28,28 +27,10 @@ def scratch(count: int) -> Array:
 
 
 @kernel
-def exponentiate(scores: Array) -> tuple[Any, Any]:
-    """Replace scores by exp(score - their maximum). Returns that maximum and the new sum."""
-    # Integer maxima vectorise, and float maxima that respect NaN do not.
-    highest = np.int32(-0x7F800001)  # minus infinity
-    for i in range(len(scores)):
-        bits = bits_of_float(scores[i])
-        highest = max(highest, np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF)))
-    peak = float_from_bits(np.int32(highest ^ ((highest >> 31) & 0x7FFFFFFF)))
-    shift = f32(0) if peak == -np.inf else peak
-    total = f32(0)
-    for i in range(len(scores)):
-        # Weights under 2^-60 become zero, before they can turn into slow denormals.
-        x = (scores[i] - shift) * f32(1.442695041)
-        whole = np.rint(x if x > f32(-60) else f32(-60))
-        t = (x - whole) * f32(0.693147181)
-        series = f32(1 / 6) + t * (f32(1 / 24) + t * (f32(1 / 120) + t * f32(1 / 720)))
-        series = f32(1) + t * (f32(1) + t * (f32(1 / 2) + t * series))
-        power = float_from_bits(np.int32((np.int32(whole) + 127) << 23))
-        weight = f32(0) if x < f32(-60) else series * power
-        scores[i] = weight
-        total += weight
-    return peak, total
+def fetch(address: int, size: int) -> None:
+    """Start loading so many bytes."""
+    for line in range(address, address + size, 64):
+        prefetch(line)
 
 
 @kernel
@@ -62,21 +43,6 @@ def to_bfloat16(value: float) -> int:
 @kernel
 def from_bfloat16(bits: int) -> float:
     return float_from_bits(np.int32(np.int32(bits) << 16))
-
-
-@kernel
-def score_pages(routine: int, pages: Array, plan: int, coded: Array, scores: int, stride: int) -> None:
-    """Add the products of coded queries with the pages at these addresses to rows of scores."""
-    for i in range(len(pages)):
-        ahead = pages[min(i + 1, len(pages) - 1)]
-        run(routine, pages[i], ahead, coded.ctypes.data, scores + 4 * PAGE * i, stride, plan)
-
-
-@kernel
-def add_pages(routine: int, pages: Array, plan: int, weights: int, stride: int, lanes: Array) -> None:
-    for i in range(len(pages)):
-        ahead = pages[min(i + 1, len(pages) - 1)]
-        run(routine, pages[i], ahead, weights + 4 * PAGE * i, lanes.ctypes.data, stride, plan)
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""What the loops of `integers` need before a split and after it, in Numba."""
+"""Rounding coded queries to bytes for `integer_keys`, in Numba."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from turboquant_hf.format.allotted import BITS
 from turboquant_hf.format.layout import CHUNK
-from turboquant_hf.kernels.cpu.integers import BIASES, CHUNKS, FIRST_CHUNK, HEADER, MOST_VALUE_BITS, UNITS
+from turboquant_hf.kernels.cpu.integer_keys import BIASES, CHUNKS, FIRST_CHUNK, HEADER, UNITS
 from turboquant_hf.kernels.cpu.intrinsics import bits_of_float, float_from_bits, pointer
 from turboquant_hf.kernels.cpu.jit import kernel
 from turboquant_hf.kernels.cpu.loops import Array, f32, scratch
@@ -53,7 +53,7 @@ def _round_row(query: Array, plan: int, first: int, stop: int, out: Array) -> tu
 
 @kernel
 def passes_of(queries: Array, plan: int, lanes: int, depth: int) -> Array:
-    """The operand of `integers.score_page`, from coded queries [rows, columns], which it overwrites."""
+    """The operand of `score_page`, from coded queries [rows, columns], which it overwrites."""
     rows, chunks, steps = len(queries), queries.shape[1] // CHUNK, CHUNK // depth
     size = steps * rows * lanes
     out, rounded = scratch(HEADER + 2 * chunks * (HEADER + size)).view(np.int32), np.empty(chunks * CHUNK, np.int32)
@@ -82,15 +82,3 @@ def passes_of(queries: Array, plan: int, lanes: int, depth: int) -> Array:
         is_repeat = not is_repeat and bits_of(plan, first) >= _TWO_PASSES
         first = first if is_repeat else stop
     return out
-
-
-@kernel
-def to_levels(sums: Array, totals: Array, plan: int) -> None:
-    """Turn the sums of codes [rows, columns] that `integers.sum_page` has made into sums of levels."""
-    for chunk in range(sums.shape[1] // CHUNK):
-        bits = bits_of(plan, chunk)
-        if 0 < bits <= MOST_VALUE_BITS:
-            step = f32(1 / (1 << bits))
-            for row in range(len(sums)):
-                for i in range(chunk * CHUNK, (chunk + 1) * CHUNK):
-                    sums[row, i] = sums[row, i] * step + totals[row] * f32((step - 1) / 2)

@@ -3,7 +3,7 @@
 from turboquant_hf.format.layout import PAGE
 from turboquant_hf.kernels.cpu.intrinsics import run
 from turboquant_hf.kernels.cpu.jit import kernel
-from turboquant_hf.kernels.cpu.loops import Array, add_pages, fold, score_pages, take, zeros
+from turboquant_hf.kernels.cpu.loops import Array, fold, take, zeros
 from turboquant_hf.kernels.cpu.threads import Team, in_parallel
 
 
@@ -13,8 +13,9 @@ def _score(counter: Array, routine: int, pages: Array, step: int, coded: Array, 
     while first < len(pages):
         for block in range(len(coded)):
             out[block, :, first * PAGE : (first + step) * PAGE] = 0
-            scores = out[block].ctypes.data + 4 * PAGE * first
-            score_pages(routine, pages[first : first + step], 0, coded[block], scores, out.shape[2])
+            for i in range(first, min(first + step, len(pages))):
+                scores, ahead = out[block].ctypes.data + 4 * PAGE * i, pages[min(i + 1, len(pages) - 1)]
+                run(routine, pages[i], ahead, coded[block].ctypes.data, scores, out.shape[2], 0)
         first = take(counter) * step
 
 
@@ -29,9 +30,10 @@ def _accumulate(counter: Array, routine: int, lanes: int, pages: Array, step: in
     split = take(counter)
     while split < len(out):
         for block in range(len(weights)):
-            source, own = weights[block].ctypes.data + 4 * PAGE * split * step, pages[split * step :][:step]
             sums = zeros(out[split, block].size * lanes)
-            add_pages(routine, own, 0, source, weights.shape[2], sums)
+            for i in range(split * step, min((split + 1) * step, len(pages))):
+                own, ahead = weights[block].ctypes.data + 4 * PAGE * i, pages[min(i + 1, len(pages) - 1)]
+                run(routine, pages[i], ahead, own, sums.ctypes.data, weights.shape[2], 0)
             fold(sums, out[split, block].reshape(-1))
         split = take(counter)
 

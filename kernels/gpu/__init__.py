@@ -1,8 +1,9 @@
 """The GPU back end: launchers for the Triton kernels. `backend.Backend` documents them."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, wraps
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,22 +12,23 @@ from triton import cdiv
 from turboquant_hf.format.bases import Encoder
 from turboquant_hf.format.layout import KEYS, MOST_HEAD_WIDTH, PAGE, VALUES, Layout
 from turboquant_hf.kernels import reference
-from turboquant_hf.kernels.gpu import attention, copying, encoding, halves, settings, vectors
+from turboquant_hf.kernels.gpu import attention, copying, encoding, halves, merging, settings, vectors
 from turboquant_hf.kernels.gpu.addressing import Call, Layer
 from turboquant_hf.kernels.gpu.launching import Launcher
-from turboquant_hf.kernels.gpu.settings import BLOCK, books, pieces, warps_for
+from turboquant_hf.kernels.gpu.settings import books, pieces
 from turboquant_hf.kernels.tables import Geometry, Queries, Side, Tables, broadcast_strides, page_addresses
 
 NAME = "triton"
 FOLLOWS_ADDRESSES = True
 IS_ASYNCHRONOUS = True
+MOST_TOKENS = 1024
 # Plain vectors can be wider than any tile of the fused encode.
 quantize = reference.quantize
 
-# Six or so programs are resident on each of about 130 multiprocessors; this is two waves of them.
-_PROGRAMS = 1536
-# A split pays for two changes of basis, which read as much as four pages.
-_FEWEST_PAGES = 4
+# A head's queries from which on they are taken in large blocks.
+_MANY_QUERIES = 65
+# Programs that share a row's exact tokens, for each small block of queries.
+_EXACT_PARTS = 4
 
 T = TypeVar("T")
 _launchers: dict[tuple[Any, ...], Any] = {}
@@ -45,10 +47,7 @@ def _once(make: Callable[..., T]) -> Callable[..., T]:
 
 
 def serves(side: Side) -> bool:
-    is_scalar = not side.layout or side.layout.method.is_scalar
-    return (
-        is_scalar and 0 < side.width <= MOST_HEAD_WIDTH and side.dtype in (torch.float32, torch.bfloat16, torch.float16)
-    )
+    return 0 < side.width <= MOST_HEAD_WIDTH and side.dtype in (torch.float32, torch.bfloat16, torch.float16)
 
 
 def prepare(geometry: Geometry, device: torch.device) -> None:
@@ -56,16 +55,17 @@ def prepare(geometry: Geometry, device: torch.device) -> None:
         books(layout, device)
 
 
-def split_pages(head_pages: int) -> int:
-    return max(cdiv(head_pages, _PROGRAMS), _FEWEST_PAGES)
+def split_pages(device: torch.device, head_pages: int, tokens: int = 1) -> int:
+    return settings.gpu_of(device).split_pages(head_pages, tokens)
 
 
 def rounds_to_bytes(geometry: Geometry) -> bool:
     return False
 
 
-def outruns_sdpa(geometry: Geometry, packed: int, exact: int) -> bool:
-    return False
+def outruns_sdpa(tables: Tables, packed: int, exact: int) -> bool:
+    """SDPA has the better loop for exact tokens, and so keeps a long prompt that follows a short past."""
+    return packed >= exact and settings.gpu_of(tables.table.device).has_tensor_cores
 
 
 def _strided(tensor: Tensor) -> tuple[Tensor, tuple[int, int, int]]:
@@ -80,17 +80,38 @@ def _layer(tables: Tables) -> tuple[Any, ...]:
     return tuple(Layer(tables.table, tables.lengths, *tables.lengths.shape))
 
 
-def _call(tables: Tables, queries: Queries, side: int) -> tuple[Call, tuple[int, int]]:
-    """The call's numbers, and the last two axes of its grids."""
-    geometry, (_, query_heads, count, _) = tables.geometry, queries.vectors.shape
-    heads = geometry.sides[side].heads
-    group, tokens = query_heads // heads, queries.tokens
-    call = Call(group, count, tokens, queries.origin, queries.size, geometry.sliding_window, int(queries.notes))
-    return call, (heads, -(-group * (count if queries.starts is None else tokens) // BLOCK))
+def _rows(tables: Tables, queries: Queries, side: int) -> int:
+    """The most queries that a KV head has."""
+    _, query_heads, count, _ = queries.vectors.shape
+    return query_heads // tables.geometry.sides[side].heads * (count if queries.starts is None else queries.tokens)
 
 
-def _partials_size(tables: Tables, blocks: tuple[int, int]) -> int:
-    return max(tables.extent.splits, 1) * blocks[0] * blocks[1] * (tables.geometry.sides[VALUES].width + 2) * BLOCK
+class _Plan:
+    """All of a call that stays the same from step to step."""
+
+    def __init__(self, tables: Tables, queries: Queries, side: int, launchers: tuple[Any, Launcher]) -> None:
+        (_, query_heads, count, _), geometry, extent = queries.vectors.shape, tables.geometry, tables.extent
+        (heads, _, _, layout), width = geometry.sides[side], geometry.sides[VALUES].width
+        self.first, self.second, block = *launchers, launchers[1].constants[-1].block
+        blocks, splits = cdiv(rows := _rows(tables, queries, side), block), extent.splits if layout else 0
+        exact_parts = _EXACT_PARTS if rows < _MANY_QUERIES else 1
+        self.layer, self.books = _layer(tables), [tuple(books(x.layout, tables.table.device)) for x in geometry.sides]
+        self.call = Call(
+            query_heads // heads,
+            count,
+            queries.tokens,
+            queries.origin,
+            queries.size,
+            geometry.sliding_window,
+            int(queries.notes),
+            splits,
+            exact_parts,
+        )
+        self.plain_call = tuple(self.call)
+        self.parts = (splits + extent.rows * exact_parts, heads, blocks)
+        self.merges = (extent.rows * cdiv(width, merging.CHANNELS.value), heads, blocks)
+        self.results, self.out_shape = math.prod(self.parts) * (width + 2) * block, (*queries.vectors.shape[:3], width)
+        self.out_strides = broadcast_strides(torch.empty(self.out_shape, device="meta"))
 
 
 @_once
@@ -110,92 +131,89 @@ def append(tables: Tables, keys: Tensor, values: Tensor, starts: Tensor | None) 
     launcher(grid, layer, _strided(keys), _strided(values), starts, keys.shape[2])
 
 
+class _Kind(NamedTuple):
+    """Of a call: what its kernels are compiled for."""
+
+    dtype: torch.dtype
+    mask_dtype: torch.dtype | None
+    one_mask_row: bool
+    is_ragged: bool
+    softens: bool
+    sinks_dtype: torch.dtype | None
+
+
 @_once
-def _attending(
-    geometry: Geometry, device: torch.device, one_mask_row: bool, is_masked: bool, *dtypes: Any
-) -> tuple[Launcher | None, Launcher]:
-    layouts, shape = geometry.layouts, settings.shape(geometry.sides[KEYS], geometry.sides[VALUES], one_mask_row)
-    warps = warps_for(layouts, is_masked)
-    splits = Launcher(attention.attend_splits, device, warps, *(pieces(layout, warps) for layout in layouts), shape)
-    return splits if layouts else None, Launcher(attention.attend_finish, device, 4, shape)
-
-
-class _Attention:
-    """All of an attention call that stays the same from step to step."""
-
-    def __init__(self, tables: Tables, queries: Queries, mask_dtype: torch.dtype | None, one_mask_row: bool) -> None:
-        query, geometry, extent = queries.vectors, tables.geometry, tables.extent
-        is_masked = mask_dtype is not None or queries.starts is not None
-        self.splits, self.finish = _attending(
-            geometry, query.device, one_mask_row, is_masked, query.dtype, mask_dtype, queries.starts is None
-        )
-        self.layer, (self.call, blocks) = _layer(tables), _call(tables, queries, KEYS)
-        self.plain_call = tuple(self.call)
-        self.split_grid, self.row_grid = (extent.splits, *blocks), (extent.rows, *blocks)
-        self.books = [tuple(books(layout, query.device)) for layout in geometry.layouts]
-        self.partials = _partials_size(tables, blocks)
-        self.out_shape = (*query.shape[:3], geometry.sides[VALUES].width)
-        self.out_strides = broadcast_strides(torch.empty(self.out_shape, device="meta"))
+def _attending(geometry: Geometry, device: torch.device, kind: _Kind, is_many: bool) -> tuple[Launcher, Launcher]:
+    gpu, (keys, values) = settings.gpu_of(device), geometry.sides
+    tiles = settings.tiling(gpu, geometry.sides, bool(kind.mask_dtype) or kind.is_ragged or kind.softens, is_many)
+    shape = settings.shape(gpu, keys, values, tiles, kind.dtype)
+    own = shape._replace(one_mask_row=kind.one_mask_row, softens=kind.softens, skips=geometry.skip > 0 and not is_many)
+    parts = Launcher(
+        attention.attend_parts, device, tiles.warps, *(pieces(x.layout, tiles) for x in geometry.sides), own
+    )
+    return parts, Launcher(merging.merge, device, 4, shape)
 
 
 def attend(tables: Tables, queries: Queries) -> Tensor:
-    query, tokens, origin, _, scale, mask, starts, notes = queries
-    masking = None
-    kind: tuple[torch.dtype | None, bool] = (None, True)
+    query, tokens, origin, _, scale, mask, starts, notes, softcap, sinks = queries
+    masking, mask_dtype, one_mask_row, sinks_dtype = None, None, True, None
     if mask is not None:
         masking = _strided(mask.view(torch.uint8) if mask.dtype == torch.bool else mask)
-        kind = (mask.dtype, not any(masking[1][1:]))
-    if not (plan := tables.plans.get(key := (query.shape, query.dtype, tokens, notes, kind, starts is None))):
-        plan = tables.plans[key] = _Attention(tables, queries, *kind)
-    out, partials = query.new_empty(plan.out_shape), query.new_empty(plan.partials, dtype=torch.float32)
+        mask_dtype, one_mask_row = mask.dtype, not any(masking[1][1:])
+    if sinks is not None:
+        sinks, sinks_dtype = _own(sinks), sinks.dtype
+    kind = (query.dtype, mask_dtype, one_mask_row, starts is not None, softcap > 0, sinks_dtype)
+    if not (plan := tables.plans.get(key := (query.shape, tokens, notes, kind))):
+        is_many = _rows(tables, queries, KEYS) >= _MANY_QUERIES
+        launchers = _attending(tables.geometry, query.device, _Kind(*kind), is_many)
+        plan = tables.plans[key] = _Plan(tables, queries, KEYS, launchers)
+    out, results = query.new_empty(plan.out_shape), query.new_empty(plan.results, dtype=torch.float32)
     call = plan.plain_call if origin == plan.call.origin else plan.call._replace(origin=origin)
-    shared = (plan.layer, call, _strided(query), masking, starts, float(scale), partials)
-    # Before there is any page the grid is empty and nothing is launched, but the kernel is compiled now and not later.
-    if plan.splits:
-        plan.splits(plan.split_grid, *shared, *plan.books)
-    plan.finish(plan.row_grid, *shared, (out, plan.out_strides))
+    factors = (float(scale), float(softcap), tables.geometry.skip)
+    plan.first(plan.parts, plan.layer, call, factors, _strided(query), masking, starts, results, *plan.books)
+    plan.second(plan.merges, plan.layer, call, starts, sinks, results, (out, plan.out_strides))
     return out
 
 
 @_once
-def _half(side: Side, device: torch.device, on_splits: Any, on_rows: Any, dtype: torch.dtype) -> tuple[Any, Launcher]:
-    shape = settings.shape(side, side)
-    warps = warps_for([side.layout] if side.layout else [], masked=True)
-    splits = side.layout and Launcher(on_splits, device, warps, pieces(side.layout, warps), shape)
-    return splits, Launcher(on_rows, device, 4, shape)
+def _half(side: Side, index: int, device: torch.device, dtype: torch.dtype) -> tuple[Launcher, Launcher]:
+    tiles = settings.tiling(gpu := settings.gpu_of(device), (side,), is_masked=True)._replace(tiers=8)
+    first, second = (halves.score_splits, halves.score_exact) if index == KEYS else (halves.sum_parts, merging.merge)
+    shape = settings.shape(gpu, side, side, tiles, dtype)
+    return Launcher(first, device, tiles.warps, pieces(side.layout, tiles), shape), Launcher(second, device, 4, shape)
+
+
+def _half_plan(tables: Tables, queries: Queries, side: int) -> _Plan:
+    vectors = queries.vectors
+    if not (plan := tables.plans.get(key := (side, vectors.shape[:3], vectors.dtype, queries.tokens, queries.notes))):
+        launchers = _half(tables.geometry.sides[side], side, vectors.device, vectors.dtype)
+        plan = tables.plans[key] = _Plan(tables, queries, side, launchers)
+    plan.call = plan.call._replace(origin=queries.origin, size=queries.size)
+    return plan
 
 
 def logits(tables: Tables, queries: Queries) -> Tensor:
-    query, side, (call, blocks) = queries.vectors, tables.geometry.sides[KEYS], _call(tables, queries, KEYS)
-    splits, exact = _half(side, query.device, halves.score_splits, halves.score_exact, query.dtype)
-    shared, out = (_layer(tables), call, _strided(query)), query.new_zeros(*query.shape[:3], queries.size)
-    if splits:
-        splits((tables.extent.splits, *blocks), *shared, _strided(out), books(side.layout, query.device))
-    exact((tables.extent.rows, *blocks), *shared, float(queries.scale), _strided(out))
+    query, plan = queries.vectors, _half_plan(tables, queries, KEYS)
+    shared, out = (plan.layer, plan.call, _strided(query)), query.new_zeros(*query.shape[:3], queries.size)
+    if tables.geometry.sides[KEYS].layout:
+        plan.first((plan.call.splits, *plan.parts[1:]), *shared, _strided(out), plan.books[KEYS])
+    plan.second((tables.extent.rows, *plan.parts[1:]), *shared, float(queries.scale), _strided(out))
     return out
 
 
 def weighted_sum(tables: Tables, weights: Queries) -> Tensor:
-    shares, side, (call, blocks) = weights.vectors, tables.geometry.sides[VALUES], _call(tables, weights, VALUES)
-    splits, finish = _half(side, shares.device, halves.sum_splits, halves.sum_finish, shares.dtype)
-    shared = (
-        _layer(tables),
-        call,
-        _strided(shares),
-        shares.new_empty(_partials_size(tables, blocks), dtype=torch.float32),
-    )
-    out = shares.new_empty(*shares.shape[:3], side.width)
-    if splits:
-        splits((tables.extent.splits, *blocks), *shared, books(side.layout, shares.device))
-    finish((tables.extent.rows, *blocks), *shared, tables.extent.splits if splits else 0, _strided(out))
+    shares, plan = weights.vectors, _half_plan(tables, weights, VALUES)
+    out, results = shares.new_empty(plan.out_shape), shares.new_empty(plan.results, dtype=torch.float32)
+    plan.first(plan.parts, plan.layer, plan.call, _strided(shares), results, plan.books[VALUES])
+    plan.second(plan.merges, plan.layer, plan.call, None, None, results, (out, plan.out_strides))
     return out
 
 
 @_once
 def _dequantizing(side: Side, index: int, device: torch.device) -> tuple[Any, Launcher]:
-    warps = 8 if side.width > 128 or (side.layout and side.layout.sketch) else 4
+    tiles = settings.tiling(settings.gpu_of(device), (side,), is_masked=True, is_many=True)
     splits = side.layout and Launcher(
-        copying.dequantize_splits, device, warps, pieces(side.layout, 4), side.width, index
+        copying.dequantize_splits, device, tiles.warps, pieces(side.layout, tiles), side.width, index
     )
     return splits, Launcher(copying.dequantize_exact, device, 4, side.width, index)
 
@@ -227,7 +245,8 @@ def _own(tensor: Tensor) -> Tensor:
 
 
 def encode(layout: Layout, vectors: Tensor, means: Tensor, encoder: Encoder) -> Tensor:
-    if layout.sketch and layout.padded > 256:  # the projection's operands would pass 64 KB of shared memory
+    # So wide a projection's operands would pass 64 KB of shared memory.
+    if not layout.method.is_scalar or (layout.sketch and layout.padded > 256):
         return reference.encode(layout, vectors, means, encoder)
     (batch, heads, tokens, _), device = vectors.shape, vectors.device
     plan, levels = _encoding_tables(layout, device)
@@ -238,17 +257,19 @@ def encode(layout: Layout, vectors: Tensor, means: Tensor, encoder: Encoder) -> 
         encoding.Owners(*encoder.matrix.shape[:2]),
         encoding.Rows(pages[1], layout.groups[-1].row, int(layout.method.is_allotted)),
     )
-    launcher = _encoding(settings.encoding_format(layout), device, layout.sketch, vectors.dtype)
+    launcher = _encoding(
+        settings.encoding_format(settings.gpu_of(device), layout), device, layout.sketch, vectors.dtype
+    )
     launcher((tokens // encoding.TOKENS.value, heads, batch), *operands, levels, words, *numbers)
     return words
 
 
 @_once
 def _on_vectors(kernel: Any, layout: Layout, device: torch.device) -> Launcher:
+    tiles = settings.tiling(settings.gpu_of(device), (Side(1, layout.width, torch.float32, layout),), is_masked=False)
     if kernel is vectors.unpack:
-        return Launcher(kernel, device, 8, pieces(layout, 4), layout.rows)
-    warps = min(warps_for([layout]), 4)
-    return Launcher(kernel, device, warps, pieces(layout, warps), layout.columns)
+        return Launcher(kernel, device, 8, pieces(layout, tiles), layout.rows)
+    return Launcher(kernel, device, tiles.warps, pieces(layout, tiles), layout.columns)
 
 
 def unpack(layout: Layout, slab: Tensor) -> Tensor:
@@ -260,7 +281,7 @@ def unpack(layout: Layout, slab: Tensor) -> Tensor:
 def _product(kernel: Any, layout: Layout, slabs: Sequence[Tensor], count: int, operand: Tensor) -> Tensor:
     device, queries, pages = operand.device, len(operand), cdiv(count, PAGE)
     table = torch.from_numpy(page_addresses(slabs)).to(device, non_blocking=True)
-    step = split_pages(pages * cdiv(queries, vectors.BLOCK.value))
+    step = split_pages(device, pages * cdiv(queries, vectors.BLOCK.value))
     grid = (cdiv(pages, step), cdiv(queries, vectors.BLOCK.value), 1)
     out = operand.new_empty((queries, count) if kernel is vectors.score else (grid[0], queries, layout.columns))
     _on_vectors(kernel, layout, device)(grid, table, books(layout, device), _own(operand), out, step, count, queries)

@@ -17,8 +17,8 @@ def _places(kind: np.dtype, names: str) -> list[tl.constexpr]:
 
 
 # Where each field of `kernels.tables` is in its record.
-END, LIMIT, FIRST_SPLIT, SPLITS, PINS, MARKS, LOG, LOG_SIZE, WINDOWS = _places(
-    tables.ROW, "end limit first_split splits pins marks log log_size windows"
+END, LIMIT, FIRST_SPLIT, SPLITS, PINS, MARKS, LOG, LOG_SIZE, COUNTS, WINDOWS = _places(
+    tables.ROW, "end limit first_split splits pins marks log log_size counts windows"
 )
 TOKENS, SLOTS, PINNED, START = _places(tables.WINDOW, "tokens slots pinned start")
 OWNER, FIRST_PAGE, PAGES, ENTRIES, FRAMES = _places(tables.SPLIT, "row page pages entries frames")
@@ -49,6 +49,8 @@ class Call(NamedTuple):
     size: int
     sliding_window: int
     notes: int
+    splits: int  # The grid has a program for each of the table's,
+    exact_parts: int  # and then so many for each row's exact tokens.
 
 
 class Shape(NamedTuple):
@@ -62,13 +64,16 @@ class Shape(NamedTuple):
     value_dtype: tl.dtype
     block: int  # queries a program
     tokens: int  # exact tokens a step
-    one_mask_row: bool
     has_page_means: bool  # or else the keys have one mean for a whole split
     precision: str  # of float32 products
+    exact_precision: str  # of those with exact tokens
+    one_mask_row: bool = True
+    softens: bool = False
+    skips: bool = False
 
 
 class Work(NamedTuple):
-    """A program's part of a call. The grid is (splits or rows, heads, blocks of queries)."""
+    """A program's part of a call. The grid is (parts or rows, heads, blocks of queries)."""
 
     record: tl.tensor  # its row's
     row: tl.tensor
@@ -112,6 +117,20 @@ def aligned(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def my_split(layer: tl.tuple) -> tl.tensor:
     return layer.table + layer.rows * ROW_WORDS + tl.program_id(0) * SPLIT_WORDS
+
+
+@triton.jit
+def my_row(layer: tl.tuple, call: tl.tuple) -> tl.tensor:
+    """In a grid of parts."""
+    row = ((tl.program_id(0) - call.splits) // call.exact_parts).to(tl.int64)
+    if tl.program_id(0) < call.splits:
+        row = tl.load(my_split(layer) + OWNER)
+    return row
+
+
+@triton.jit
+def my_exact_part(call: tl.tuple) -> tl.tensor:
+    return (tl.program_id(0) - call.splits) % call.exact_parts
 
 
 @triton.jit
@@ -198,6 +217,17 @@ def slots_in_use(record: tl.tensor, length: tl.tensor, SIDE: tl.constexpr) -> tl
 
 
 @triton.jit
+def positions_of(
+    record: tl.tensor, head: tl.tensor, length: tl.tensor, slots: tl.tensor, SIDE: tl.constexpr
+) -> tl.tensor:
+    """Of some slots' tokens, or -1."""
+    pins, count = pins_of(record, head, SIDE)
+    recent = slots - count + tl.load(record + WINDOWS + SIDE * WINDOW_WORDS + START).to(tl.int32)
+    positions = tl.where(slots < count, tl.load(pins + slots, slots < count, other=-1), recent)
+    return tl.where(slots < slots_in_use(record, length, SIDE), positions, -1)
+
+
+@triton.jit
 def load_exact(
     record: tl.tensor,
     head: tl.tensor,
@@ -208,11 +238,8 @@ def load_exact(
     DTYPE: tl.constexpr,
     SIDE: tl.constexpr,
 ) -> tl.tuple:
-    """Some slots' positions, or -1, and their tokens in float32, or zeros."""
-    tokens, shift = window_of(record, head, WIDTH, DTYPE, SIDE)
-    pins, count = pins_of(record, head, SIDE)
-    positions = tl.where(slots < count, tl.load(pins + slots, slots < count, other=-1), slots + shift)
-    positions = tl.where(slots < slots_in_use(record, length, SIDE), positions, -1)
+    """Those positions, and the tokens in float32, or zeros."""
+    tokens, positions = window_of(record, head, WIDTH, DTYPE, SIDE)[0], positions_of(record, head, length, slots, SIDE)
     wanted = (positions >= 0)[:, None] & (channels < WIDTH)[None, :]
     tile = tl.load(tokens + slots.to(tl.int64)[:, None] * WIDTH + channels[None, :], wanted, other=0.0).to(tl.float32)
     return positions, tile

@@ -1,8 +1,7 @@
 """Triton helpers that turn a page's words into operands of `tl.dot`. Every reading kernel uses them.
 
-A *piece* is a `layout.Group` whose chunk count is a power of two. Tokens and coordinates take the
-M axis of each product and query rows the N axis, so a small query group wastes little of a
-tensor-core tile. A piece of 0 bits has its widths allotted, and finds them in its head's `allotted.Record`.
+Tokens and coordinates take the M axis of each product and query rows the N axis, so a small query group wastes little
+of a tensor-core tile. A `settings.Piece` of 0 bits has its widths allotted, and finds them in its head's plan.
 """
 
 from typing import NamedTuple
@@ -27,7 +26,7 @@ EVEN_BIAS = tl.constexpr(1.5)
 
 
 class Codebooks(NamedTuple):
-    levels: Tensor  # `Layout.levels` in fp16, for groups without a formula
+    levels: Tensor | None  # `Layout.levels` in fp16, or `polar.factors` with their first axis last
     # The lowest exponent bit of both halves. Passed at run time it stays in a register, and since an
     # instruction takes only one immediate, that is what lets the mask and the OR fuse.
     exponent: int = 0x04000400
@@ -51,30 +50,52 @@ def load_basis(basis: tl.tensor, rows: tl.tensor, channels: tl.tensor, PADDED: t
 
 
 @triton.jit
-def load_words(page: tl.tensor, plan: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
+def _directions(page: tl.tensor, books: tl.tuple, later: tl.tensor, PIECE: tl.constexpr) -> tl.tuple:
+    """A piece of polar unit vectors, and the product of its cosines and of the `later` ones, [PAGE]."""
+    columns = columns_of(PIECE)[:, None]
+    start = tl.maximum(columns - 1, 0) * PIECE.bits
+    words = page.to(tl.pointer_type(tl.uint16)) + (start >> 4) * PAGE + tl.arange(0, PAGE)[None, :]
+    codes = ((tl.load(words).to(tl.int32) | tl.load(words + PAGE).to(tl.int32) << 16) >> (start & 15)) & (
+        2**PIECE.bits - 1
+    )
+    factors = books.levels + 2 * (columns * 2**PIECE.bits + codes)
+    products = tl.cumprod(tl.load(factors), 0, reverse=True) * later[None, :]
+    return (tl.load(factors + 1) * products).to(tl.float16), tl.sum(tl.where(columns == PIECE.column, products, 0.0), 0)
+
+
+@triton.jit
+def load_words(page: tl.tensor, plan: tl.tensor, books: tl.tuple, PIECES: tl.constexpr) -> tl.tuple:
     """For each piece, `bits` tiles of [chunks, PAIRS]. Loading all at once hides their latency.
 
-    Allotted pieces would take too many registers, and are loaded as they are decoded.
+    Allotted pieces would take too many registers, and are loaded as they are decoded. Angles are decoded here, since
+    each piece needs those after it.
     """
-    words = ()
-    for i in tl.static_range(len(PIECES)):
+    words, later = (), tl.full((PAGE,), 1.0, tl.float32)
+    for i in tl.static_range(len(PIECES) - 1, -1, -1):
         if PIECES[i].bits == 0:
-            words += ((page, plan),)
+            tiles = (page, plan)
+        elif PIECES[i].is_polar and PIECES[i].shift == 0:
+            directions, later = _directions(page, books, later, PIECES[i])
+            tiles = (directions,)
         else:
             first = PIECES[i].row + tl.arange(0, PIECES[i].chunks)[:, None] * PIECES[i].bits
             tiles = ()
             for row in tl.static_range(tl.constexpr(PIECES[i].bits)):
                 tiles += (tl.load(page + (first + row) * PAIRS + tl.arange(0, PAIRS)[None, :]),)
-            words += (tiles,)
+        words = (tiles,) + words
     return words
 
 
 @triton.jit
-def load_scales(page: tl.tensor, ROW: tl.constexpr, used: tl.tensor) -> tl.tensor:
+def load_scales(page: tl.tensor, used: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
     """[PAGE] in float32, and zero in the slots past `used`."""
     slots = tl.arange(0, PAGE)
-    scales = tl.load(page.to(tl.pointer_type(tl.bfloat16)) + ROW * PAGE + slots)
-    return tl.where(slots < used, scales.to(tl.float32), 0.0)
+    words = page.to(tl.pointer_type(tl.uint16)) + PIECE.scale_row * PAGE + slots
+    if PIECE.is_polar:
+        bits = tl.load(words).to(tl.uint32) | tl.load(words + PAGE).to(tl.uint32) << 16
+    else:
+        bits = tl.load(words).to(tl.uint32) << 16
+    return tl.where(slots < used, bits.to(tl.float32, bitcast=True), 0.0)
 
 
 @triton.jit
@@ -128,43 +149,90 @@ def _coordinates(
 
 
 @triton.jit
-def _even_levels(page: tl.tensor, plan: tl.tensor, books: tl.tuple, PIECE: tl.constexpr) -> tl.tensor:
-    """Levels plus `EVEN_BIAS`, [chunks, 8, 2, PAIRS, 2]. No width takes a branch, or any arithmetic on floats."""
+def _even_codes(
+    window: tl.tuple, J: tl.constexpr, STEP: tl.constexpr, COUNT: tl.constexpr, HALF: tl.constexpr
+) -> tl.tensor:
+    """`_coordinates` for the COUNT codes in a window."""
+    if STEP == COUNT:
+        words, lift, bits, mask, one = window
+        # A code moves left or right by its width, which a 64-bit shift does in one instruction.
+        moved = (words.to(tl.uint64) << (lift - J * bits).to(tl.uint64) >> 32).to(tl.uint32)
+        return _half((moved & mask) | one, HALF)
+    else:
+        return tl.join(
+            _even_codes(window, J, 2 * STEP, COUNT, HALF), _even_codes(window, J + STEP, 2 * STEP, COUNT, HALF)
+        )
+
+
+@triton.jit
+def _even_levels(
+    page: tl.tensor, plan: tl.tensor, books: tl.tuple, PIECE: tl.constexpr, MOST_BITS: tl.constexpr
+) -> tl.tensor:
+    """Levels plus `EVEN_BIAS`, for any widths up to so many bits. It takes no branch, and no arithmetic on floats."""
+    COUNT: tl.constexpr = 16 // MOST_BITS
     entries = plan + 4 * (tl.arange(0, PIECE.chunks) + PIECE.column // CHUNK)
     bits = tl.load(entries + PLAN_BITS).to(tl.uint32)[None, :, None]
     row = tl.load(entries + PLAN_ROW)[None, :, None]
     page -= tl.load(plan + PLAN_SCALE_ROW) * PAIRS  # from the head's scales back to the start
 
-    # Bring each two codes to the bottom of a half word, from the row that they start in and the next.
-    start = tl.arange(0, CHUNK // 2)[:, None, None] * 2 * bits
-    words = page + tl.arange(0, PAIRS)[None, None, :] + (row + (start >> 4).to(tl.int32)).to(tl.int64) * PAIRS
-    place = start & 15
-    is_low = (tl.full((), 0xFFFF, tl.uint32) >> place) * BOTH
-    low, high = tl.load(words) >> place, tl.load(words + PAIRS) << (16 - place)
-    both = high ^ ((low ^ high) & is_low)
+    # A *window* is a half word with COUNT codes, from the row that they start in and the next.
+    start = tl.arange(0, CHUNK // COUNT)[:, None, None] * COUNT * bits
+    sources = page + tl.arange(0, PAIRS)[None, None, :] + (row + (start >> 4).to(tl.int32)).to(tl.int64) * PAIRS
+    words, place, lift = tl.load(sources), start & 15, 42 - bits
+    if MOST_BITS <= 2:  # no window spans two rows
+        lift -= place
+    else:
+        is_low = (tl.full((), 0xFFFF, tl.uint32) >> place) * BOTH
+        high = tl.load(sources + PAIRS) << (16 - place)
+        words = high ^ (((words >> place) ^ high) & is_low)
 
     # At the top of the mantissa of 1, with half a step below it, a code reads as 1.5 plus its level.
-    half_step, lift = tl.full((), 512 * BOTH, tl.uint32) >> bits, 10 - bits
+    half_step = tl.full((), 512 * BOTH, tl.uint32) >> bits
     mask, one = tl.full((), 1024 * BOTH, tl.uint32) - 2 * half_step, half_step + (books.exponent * 15).to(tl.uint32)
-    # The second moves left or right by its width, which a 64-bit shift does in one instruction.
-    second = (both.to(tl.uint64) << (lift + 32 - bits).to(tl.uint64) >> 32).to(tl.uint32)
-    first, second = ((both << lift) & mask) | one, (second & mask) | one
-    pairs = tl.join(tl.join(_half(first, 0), _half(second, 0)), tl.join(_half(first, 1), _half(second, 1)))
-    return tl.permute(pairs, (1, 0, 3, 2, 4))
+    window = (words, lift, bits, mask, one)
+    pairs = tl.join(_even_codes(window, 0, 1, COUNT, 0), _even_codes(window, 0, 1, COUNT, 1))
+    pairs = tl.permute(tl.reshape(pairs, (CHUNK // COUNT, words.shape[1], PAIRS, COUNT, 2)), (1, 0, 3, 2, 4))
+    # A sum of one term emits nothing. It hides the joins, for which `tl.dot` would shuffle registers.
+    return tl.sum(tl.reshape(pairs, (PIECE.chunks * CHUNK, PAGE, 1)), 2)
 
 
 @triton.jit
-def levels(tiles: tl.tuple, books: tl.tuple, PIECE: tl.constexpr) -> tl.tensor:
+def levels(tiles: tl.tuple, books: tl.tuple, PIECE: tl.constexpr, MOST_BITS: tl.constexpr = 8) -> tl.tensor:
     """A piece's levels over its gain: [chunks * CHUNK, PAGE] in fp16."""
     if PIECE.bits == 0:
-        pairs = _even_levels(tiles[0], tiles[1], books, PIECE)
-        # A sum of one term emits nothing. It hides the joins, for which `tl.dot` would shuffle registers.
-        return tl.sum(tl.reshape(pairs, (PIECE.chunks * CHUNK, PAGE, 1)), 2)
+        return _even_levels(tiles[0], tiles[1], books, PIECE, MOST_BITS)
+    elif PIECE.is_polar and PIECE.shift == 0:
+        return tiles[0]
     else:
         # The token pair is joined last, so that it stays in the register it was loaded into.
         pairs = tl.join(_coordinates(tiles, books, PIECE, 0, 1, 0), _coordinates(tiles, books, PIECE, 0, 1, 1))
         pairs = tl.permute(tl.reshape(pairs, (tiles[0].shape[0], PAIRS, CHUNK, 2)), (0, 2, 1, 3))
         return tl.reshape(pairs, (PIECE.chunks * CHUNK, PAGE))
+
+
+@triton.jit
+def _product(tile: tl.tensor, other: tl.tensor, total: tl.tensor, BY_TOKEN: tl.constexpr) -> tl.tensor:
+    return tl.dot(tl.trans(tile) if BY_TOKEN else tile, other, total)
+
+
+@triton.jit
+def _add_product(
+    total: tl.tensor, tiles: tl.tuple, books: tl.tuple, other: tl.tensor, PIECE: tl.constexpr, BY_TOKEN: tl.constexpr
+) -> tl.tensor:
+    """Add a piece's levels times `other`. An allotted one takes its cheapest tier, or none if it is dropped."""
+    if PIECE.bits != 0:
+        total = _product(levels(tiles, books, PIECE), other, total, BY_TOKEN)
+    else:
+        bias = EVEN_BIAS * tl.sum(other.to(tl.float32), 0)[None, :]
+        if PIECE.tiers == 8:
+            total = _product(levels(tiles, books, PIECE), other, total - bias, BY_TOKEN)
+        else:
+            widest = tl.load(tiles[1] + 4 * (PIECE.column // CHUNK) + PLAN_BITS)
+            for i in tl.static_range(1, 4):
+                if PIECE.tiers & 2**i:
+                    if (widest > (2**i // 2 if i > 1 else 0)) & (widest <= 2**i):
+                        total = _product(levels(tiles, books, PIECE, 2**i), other, total - bias, BY_TOKEN)
+    return total
 
 
 @triton.jit
@@ -191,13 +259,10 @@ def score_page(
     """The scaled levels times `narrow_queries`: [PAGE, rows]."""
     zeros = tl.zeros((PAGE, queries[0].shape[1]), tl.float32)
     scores, products = zeros, zeros
-    if PIECES[0].bits == 0:
-        for i in tl.static_range(len(PIECES)):
-            products -= EVEN_BIAS * tl.sum(queries[i].to(tl.float32), 0)[None, :]
     for i in tl.static_range(len(PIECES)):
-        products = tl.dot(tl.trans(levels(words[i], books, PIECES[i])), queries[i], products)
+        products = _add_product(products, words[i], books, queries[i], PIECES[i], True)
         if i + 1 == len(PIECES) or PIECES[(i + 1) % len(PIECES)].scale_row != PIECES[i].scale_row:
-            scores = tl.fma(products, load_scales(page, PIECES[i].scale_row, used)[:, None], scores)
+            scores = tl.fma(products, load_scales(page, used, PIECES[i])[:, None], scores)
             products = zeros
     return scores
 
@@ -225,15 +290,13 @@ def sum_page(
 ) -> tl.tuple:
     """`sums * decay + scaled levels @ weights`, and its unit."""
     new_unit = unit
-    for row in tl.static_range(tl.constexpr(PIECES[0].scale_row), PIECES[len(PIECES) - 1].scale_row + 1):
-        new_unit = tl.maximum(new_unit, tl.max(load_scales(page, row, used)) / HEADROOM)
+    for i in tl.static_range(len(PIECES)):
+        if i == 0 or PIECES[(i - 1) % len(PIECES)].scale_row != PIECES[i].scale_row:
+            new_unit = tl.maximum(new_unit, tl.max(load_scales(page, used, PIECES[i])) / HEADROOM)
     decay *= unit / new_unit
     new_sums = ()
     for i in tl.static_range(len(PIECES)):
-        scales = load_scales(page, PIECES[i].scale_row, used) * (1 / new_unit)
+        scales = load_scales(page, used, PIECES[i]) * (1 / new_unit)
         scaled = (weights * scales[:, None]).to(tl.float16)
-        earlier = sums[i] * decay[None, :]
-        if PIECES[i].bits == 0:
-            earlier -= EVEN_BIAS * tl.sum(scaled.to(tl.float32), 0)[None, :]
-        new_sums += (tl.dot(levels(words[i], books, PIECES[i]), scaled, earlier),)
+        new_sums += (_add_product(sums[i] * decay[None, :], words[i], books, scaled, PIECES[i], False),)
     return new_sums, new_unit

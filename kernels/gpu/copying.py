@@ -99,7 +99,9 @@ def dequantize_splits(
     entries, position, stop = at.pages_of(layer, split)
     while position < stop:
         page, positions = at.codes_of(entries, offset, SIDE), tl.arange(0, PAGE) + position
-        tile = codes.score_page(page, codes.load_words(page, plan, PIECES), books, stop - position, columns, PIECES)
+        tile = codes.score_page(
+            page, codes.load_words(page, plan, books, PIECES), books, stop - position, columns, PIECES
+        )
         mean = tl.load(at.mean_of(entries, head, WIDTH, SIDE) + channels, channels < PADDED, other=0.0)
         tile = tile * unit[None, :] + mean.to(tl.float32)[None, :]
         _store_tokens(

@@ -21,6 +21,7 @@ from turboquant_hf.kernels.gpu import attention, settings, start
 from turboquant_hf.kernels.gpu.launching import Launcher
 
 TARGETS = {
+    "sm_75": GPUTarget("cuda", 75, 32),
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_89": GPUTarget("cuda", 89, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
@@ -34,7 +35,7 @@ class KernelReport(NamedTuple):
     registers: int
     spill_bytes: int
     shared_bytes: int
-    # In the loop over pages, for the kernels that have one. Instructions count once a thread.
+    # In a step's loop over pages, with all of its branches. Instructions count once a thread.
     instructions_per_element: float | None
     tensor_cores: bool
     widest_load: int  # bytes
@@ -110,12 +111,17 @@ def _report(compiled: Any, target: str, elements: int) -> KernelReport:
 def _page_elements(launcher: Launcher) -> int:
     """The key and value elements that one turn of the fused kernel's page loop reads, and 0 for other kernels."""
     shape = launcher.constants[-1]
-    return PAGE * (shape.key_width + shape.value_width) if launcher.kernel is attention.attend_splits else 0
+    return (
+        PAGE * (shape.key_width + shape.value_width)
+        if launcher.kernel is attention.attend_parts and shape.block <= 8
+        else 0
+    )
 
 
-def compile_launches(target: str, launches: Callable[[], object]) -> list[KernelReport]:
+def compile_launches(target: str, launches: Callable[[], object], tiers: int = settings.TIERS) -> list[KernelReport]:
     """Report on every kernel that `launches` would start through `kernels.gpu`. None of them runs."""
     start.ensure_cache()
+    capability = TARGETS[target].arch if TARGETS[target].backend == "cuda" else 0
     reports: dict[Launcher, KernelReport] = {}
 
     def compile_only(launcher: Launcher, grid: tuple[int, ...], *args: Any) -> None:
@@ -124,9 +130,24 @@ def compile_launches(target: str, launches: Callable[[], object]) -> list[Kernel
 
     with (
         mock.patch.object(triton.runtime.driver, "_active", _NoDevice(target)),
-        mock.patch.object(settings, "PRECISION", "tf32x3" if TARGETS[target].backend == "cuda" else "ieee"),
+        mock.patch.object(settings, "gpu_of", lambda _: settings.Gpu(1, capability)),
+        mock.patch.object(settings, "TIERS", tiers),
         mock.patch.object(Launcher, "__call__", compile_only),
         mock.patch.object(gpu, "_launchers", {}),
     ):
         launches()
     return list(reports.values())
+
+
+def loop_costs(target: str, attend: Callable[[], object]) -> dict[int, float]:
+    """The instructions an element that the page loop executes, if every piece has a tier of so many bits, or 0.
+
+    A tier's code is what the loop loses when it is compiled without that tier. No page is taken to be skipped.
+    """
+
+    def cost(tiers: int) -> float:
+        return compile_launches(target, attend, tiers)[0].instructions_per_element or 0
+
+    whole = cost(settings.TIERS)
+    own = {bits: whole - cost(settings.TIERS & ~bits) for bits in (2, 4, 8)}
+    return {bits: whole - sum(own.values()) + own.get(bits, 0) for bits in (0, *own)}

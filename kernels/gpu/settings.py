@@ -1,24 +1,57 @@
-"""What each Triton kernel is compiled for, and with how many warps. All of it is made once."""
+"""What each Triton kernel is compiled for, and how it is launched. All of it is a pure function of a `Gpu`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
-from triton import next_power_of_2
+from triton import cdiv, next_power_of_2
 
+from turboquant_hf.format import polar
 from turboquant_hf.format.layout import CHUNK, Group, Layout
 from turboquant_hf.kernels.gpu.addressing import Shape
 from turboquant_hf.kernels.gpu.codes import Codebooks
 from turboquant_hf.kernels.gpu.encoding import Format
 from turboquant_hf.kernels.tables import Side
 
-# Three tensor-core passes give float32's accuracy. AMD has no such mode.
-PRECISION = "ieee" if torch.version.hip else "tf32x3"
-# Queries a program: a tensor-core tile's N, and the query group of most models.
-BLOCK = 8
+# The widths up to which allotted codes get a decoder of their own, in the loop that is bound by decoding.
+TIERS = 2 | 4 | 8
+# A split pays for two changes of basis, which read as much as four pages.
+_FEWEST_PAGES = 4
+# Programs of two warps that a multiprocessor has registers for, and the waves of them that keep the last one short.
+_RESIDENT, _WAVES = 4, 3
 _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+
+class Gpu(NamedTuple):
+    processors: int
+    capability: int  # 90 for sm_90, and 0 on AMD
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """That Triton uses. It leaves sm_75's idle."""
+        return not 0 < self.capability < 80
+
+    def precision(self, *dtypes: torch.dtype) -> str:
+        """For products of such tensors. Three passes give float32's accuracy, and one is exact for half floats."""
+        return "ieee" if self.capability < 80 else "tf32x3" if torch.float32 in dtypes else "tf32"
+
+    def split_pages(self, head_pages: int, tokens: int) -> int:
+        """Many tokens bring a program for each 16 or so, which is eight warps."""
+        work = head_pages * max(tokens // 4, 1)
+        return max(cdiv(work, self.processors * _RESIDENT * _WAVES), _FEWEST_PAGES)
+
+
+def gpu_of(device: torch.device) -> Gpu:
+    """Tensors on a CPU, as the interpreter has, get an H100's settings."""
+    return _installed(device) if device.type == "cuda" else Gpu(132, 90)
+
+
+@cache
+def _installed(device: torch.device) -> Gpu:
+    found = torch.cuda.get_device_properties(device)
+    return Gpu(found.multi_processor_count, 0 if torch.version.hip else 10 * found.major + found.minor)
 
 
 class Sizes(NamedTuple):
@@ -26,16 +59,39 @@ class Sizes(NamedTuple):
     width: int
 
 
-def warps_for(layouts: list[Layout], masked: bool = False) -> int:
-    """Two warps spend the fewest instructions on barriers and reductions, if their registers suffice."""
-    if any(layout.padded > 256 or not (layout.method.has_formula or layout.method.is_allotted) for layout in layouts):
-        return 8
-    simple = all(layout.padded <= 128 and not layout.sketch for layout in layouts)
-    return 2 if simple and not masked and sum(layout.rows for layout in layouts) <= 60 else 4
+class Tiling(NamedTuple):
+    warps: int
+    block: int  # queries a program
+    chunks: int  # of a piece, at most
+    tiers: int = 8
 
 
-class _Piece(tl.constexpr):
-    """A group that the compiler passes between functions, and whose fields the interpreter can read."""
+def tiling(gpu: Gpu, sides: tuple[Side, ...], is_masked: bool, is_many: bool = False) -> Tiling:
+    """For a loop over these sides' pages. A block of 8 is a tensor-core tile's N, and most models' query group."""
+    layouts, width = [side.layout for side in sides if side.layout], max(side.width for side in sides)
+    if not gpu.has_tensor_cores:
+        return Tiling(8, 4, 4)
+    if is_many:
+        return Tiling(8, max(4096 // next_power_of_2(max(width, 128)), 8), 4)
+    if width > 128 or not all(layout.method.has_formula or layout.method.is_allotted for layout in layouts):
+        return Tiling(8, 8, 8, TIERS)
+    # Two warps spend the fewest instructions on barriers and reductions, if their registers suffice.
+    is_light = not any(layout.sketch for layout in layouts) and sum(layout.rows for layout in layouts) <= 60
+    warps = 2 if layouts and is_light and not is_masked else 4
+    # At two chunks a warp, each thread loads 16 bytes at a time.
+    return Tiling(warps, 8, 2 * warps, TIERS)
+
+
+@dataclass(frozen=True)
+class Piece(Group):
+    """A group, or a part of one, whose count of chunks is a power of two."""
+
+    tiers: int
+    is_polar: bool
+
+
+class _Constant(tl.constexpr):
+    """What the compiler passes between functions, and whose fields the interpreter can read."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.value, name)
@@ -43,54 +99,60 @@ class _Piece(tl.constexpr):
 
 @dataclass(frozen=True)
 class Pieces:
-    """A layout's groups, cut to sizes that Triton allows. Triton 3.6 cannot take them as a tuple."""
+    """A layout's, or none for a side that stays exact. Triton 3.6 cannot take them as a tuple."""
 
-    cut: tuple[Group, ...]
+    cut: tuple[Piece, ...]
 
     def __len__(self) -> int:
         return len(self.cut)
 
-    def __getitem__(self, index: int) -> _Piece:
-        return _Piece(self.cut[index])
+    def __getitem__(self, index: int) -> _Constant:
+        return _Constant(self.cut[index])
 
 
-@cache
-def pieces(layout: Layout, warps: int) -> Pieces:
-    """At two chunks a warp, each thread loads 16 bytes at a time."""
+def pieces(layout: Layout | None, tiles: Tiling) -> Pieces:
+    if not layout:
+        return Pieces(())
     cut = []
     for group in layout.groups:
-        done = 0
+        whole, done = Piece(**asdict(group), tiers=tiles.tiers, is_polar=not layout.method.is_scalar), 0
         while done < group.chunks:
-            chunks = min(1 << ((group.chunks - done).bit_length() - 1), 2 * warps, 8)
+            chunks = min(1 << ((group.chunks - done).bit_length() - 1), tiles.chunks)
             cut.append(
-                replace(group, column=group.column + done * CHUNK, chunks=chunks, row=group.row + done * group.bits)
+                replace(whole, column=group.column + done * CHUNK, chunks=chunks, row=group.row + done * group.bits)
             )
             done += chunks
     return Pieces(tuple(cut))
 
 
 @cache
-def books(layout: Layout, device: torch.device) -> Codebooks:
-    return Codebooks(torch.from_numpy(layout.levels).to(device, torch.float16))
+def books(layout: Layout | None, device: torch.device) -> Codebooks:
+    if not layout:
+        return Codebooks(None)
+    if layout.method.is_scalar:
+        return Codebooks(torch.from_numpy(layout.levels).to(device, torch.float16))
+    factors = torch.from_numpy(polar.factors(layout.padded, layout.bits[0]))
+    return Codebooks(factors.permute(1, 2, 0).contiguous().to(device, torch.float32))
 
 
-def shape(keys: Side, values: Side, one_mask_row: bool = True) -> Shape:
-    tiles = [max(next_power_of_2(side.width), CHUNK) for side in (keys, values)]
+def shape(gpu: Gpu, keys: Side, values: Side, tiles: Tiling, dtype: torch.dtype) -> Shape:
+    """For queries, or weights, of this dtype."""
+    key_tile, value_tile = (max(next_power_of_2(side.width), CHUNK) for side in (keys, values))
     return Shape(
         key_width=keys.width,
         value_width=values.width,
-        key_tile=tiles[0],
-        value_tile=tiles[1],
+        key_tile=key_tile,
+        value_tile=value_tile,
         key_dtype=_DTYPES[keys.dtype],
         value_dtype=_DTYPES[values.dtype],
-        block=BLOCK,
-        tokens=32 if max(tiles) <= 128 else 16,
-        one_mask_row=one_mask_row,
+        block=tiles.block,
+        tokens=32 if 16 * tiles.warps >= max(key_tile, value_tile) else 16,
         has_page_means=bool(keys.layout and keys.layout.method.is_adaptive),
-        precision=PRECISION,
+        precision=gpu.precision(torch.float32),
+        exact_precision=gpu.precision(keys.dtype, values.dtype, dtype),
     )
 
 
-def encoding_format(layout: Layout) -> Format:
-    scales = len({group.scale_row for group in layout.index_groups})
-    return Format(layout.width, layout.padded, next_power_of_2(layout.padded), scales, layout.unbiased, PRECISION)
+def encoding_format(gpu: Gpu, layout: Layout) -> Format:
+    scales, tile = len({group.scale_row for group in layout.index_groups}), next_power_of_2(layout.padded)
+    return Format(layout.width, layout.padded, tile, scales, layout.unbiased, gpu.precision(torch.float32))

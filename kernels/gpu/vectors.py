@@ -38,7 +38,7 @@ def score(
     while index < stop:
         page, slots = aligned(tl.load(table + index), tl.uint32), tl.arange(0, PAGE)[:, None] + index * PAGE
         scores = codes.score_page(
-            page, codes.load_words(page, None, PIECES), books, tokens - index * PAGE, parts, PIECES
+            page, codes.load_words(page, None, books, PIECES), books, tokens - index * PAGE, parts, PIECES
         )
         tl.store(out + mine[None, :] * tokens + slots, scores * unit[None, :], slots < tokens)
         index += 1
@@ -61,7 +61,7 @@ def accumulate(
     while index < stop:
         page, slots = aligned(tl.load(table + index), tl.uint32), tl.arange(0, PAGE)[:, None] + index * PAGE
         tile = tl.load(weights + mine[None, :] * tokens + slots, slots < tokens, other=0.0)
-        words, keep = codes.load_words(page, None, PIECES), tl.full((BLOCK,), 1.0, tl.float32)
+        words, keep = codes.load_words(page, None, books, PIECES), tl.full((BLOCK,), 1.0, tl.float32)
         sums, unit = codes.sum_page(page, words, books, tokens - index * PAGE, tile, keep, sums, unit, PIECES)
         index += 1
     starts = out + (tl.program_id(0) * queries + mine) * COLUMNS
@@ -79,9 +79,9 @@ def unpack(
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     page = words.to(tl.pointer_type(tl.uint32)) + index * PAGE_ROWS * PAIRS
-    tiles = codes.load_words(page, None, PIECES)
+    tiles = codes.load_words(page, None, books, PIECES)
     for i in tl.static_range(len(PIECES)):
-        scales = codes.load_scales(page, PIECES[i].scale_row, PAGE) * PIECES[i].gain
+        scales = codes.load_scales(page, PAGE, PIECES[i]) * PIECES[i].gain
         starts = out + (codes.columns_of(PIECES[i]).to(tl.int64) * tl.num_programs(0) + index) * PAGE
         scaled = codes.levels(tiles[i], books, PIECES[i]).to(tl.float32) * scales[None, :]
         tl.store(starts[:, None] + tl.arange(0, PAGE)[None, :], scaled)

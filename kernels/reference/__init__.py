@@ -11,12 +11,14 @@ from torch.nn.functional import pad
 
 from turboquant_hf.format.bases import Encoder
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES, Layout
+from turboquant_hf.kernels.reference.softmax import masked, softened, weights_of
 from turboquant_hf.kernels.reference.tokens import BLOCK, Layer
 from turboquant_hf.kernels.tables import Geometry, Queries, Side, Tables, blank_page
 
 NAME = "torch"
 FOLLOWS_ADDRESSES = False
 IS_ASYNCHRONOUS = True
+MOST_TOKENS = 64
 
 
 def serves(side: Side) -> bool:
@@ -32,7 +34,7 @@ def prepare(geometry: Geometry, device: torch.device) -> None:
             )
 
 
-def split_pages(head_pages: int) -> int:
+def split_pages(device: torch.device, head_pages: int, tokens: int = 1) -> int:
     return max(head_pages, 1)
 
 
@@ -40,7 +42,7 @@ def rounds_to_bytes(geometry: Geometry) -> bool:
     return False
 
 
-def outruns_sdpa(geometry: Geometry, packed: int, exact: int) -> bool:
+def outruns_sdpa(tables: Tables, packed: int, exact: int) -> bool:
     return False
 
 
@@ -117,10 +119,10 @@ def weighted_sum(tables: Tables, weights: Queries) -> Tensor:
 
 
 def attend(tables: Tables, queries: Queries) -> Tensor:
-    """Unlike the others, this back end also attends where only one side is packed."""
-    layer, (_, tokens, origin, size, scale, mask, starts, notes) = Layer(tables), queries
+    """Unlike the others, this back end skips no page, and also attends where only one side is packed."""
+    layer, (_, tokens, origin, size, scale, mask, starts, notes, softcap, sinks) = Layer(tables), queries
     query, counts = _lockstep(layer, queries.vectors, tokens, starts)
-    scores = _logits(layer, query, origin, size) * scale
+    scores = softened(_logits(layer, query, origin, size) * scale, softcap)
     own = (layer.lengths - counts + layer.arange(tokens))[..., None]  # each new token's position
     earliest, last = (
         (own, own) if starts is not None else ((layer.lengths - counts)[..., None], layer.lengths[..., None] - 1)
@@ -129,14 +131,13 @@ def attend(tables: Tables, queries: Queries) -> Tensor:
     scores.masked_fill_((positions <= earliest - tables.geometry.sliding_window) | (positions > last), -torch.inf)
     seen = torch.ones_like(own[..., 0], dtype=torch.bool)
     if mask is not None:
-        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        scores = masked(scores, mask)
     if mask is not None and notes:
         entries = mask[:, :1, :tokens].take_along_dim((own - origin).clamp(0, size - 1), 3)[..., 0]
         seen = entries if mask.dtype == torch.bool else entries > -1e4
     if notes:
         _note(layer, queries, query, counts, seen)
-    weights = scores.softmax(-1).masked_fill(scores.amax(-1, keepdim=True) == -torch.inf, 0)
-    out = _weighted_sum(layer, weights, origin).to(query.dtype)
+    out = _weighted_sum(layer, weights_of(scores, sinks), origin).to(query.dtype)
     if starts is None:
         return out
     index = layer.arange(queries.vectors.shape[2])

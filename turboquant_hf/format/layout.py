@@ -107,8 +107,9 @@ class Layout:
             groups.append(Group(column, chunks, bits, row, scale_row, table, shift, gain))
             column, row, table = column + chunks * CHUNK, row + chunks * bits, table + 2**bits
         if self.sketch:
-            # This gain turns the one-bit formula into -1 and 1.
-            groups.append(Group(column, len(self.bits), 1, row, scale_row + 1, table, 1, 3.2))
+            # A gain of 3.2 turns the one-bit formula into -1 and 1.
+            gain = 3.2 * self.method.sign_size(self)
+            groups.append(Group(column, len(self.bits), 1, row, scale_row + self.has_projection, table, 1, gain))
         return tuple(groups)
 
     @cached_property
@@ -118,9 +119,7 @@ class Layout:
     @cached_property
     def rows(self) -> int:
         """16-bit words a token."""
-        return (
-            self.groups[-1 if self.has_projection else len(self.index_groups) - 1].scale_row + self.method.scale_words
-        )
+        return self.groups[-1].scale_row + self.method.scale_words
 
     @cached_property
     def levels(self) -> np.ndarray:

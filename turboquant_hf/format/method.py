@@ -32,7 +32,7 @@ class Method:
     is_allotted: ClassVar[bool] = False  # widths come with each segment, and the layout has none
     scales_each_group: ClassVar[bool] = False
     scale_words: ClassVar[int] = 1
-    is_scalar: ClassVar[bool] = True  # a token is scaled levels, which is what compiled kernels can read
+    is_scalar: ClassVar[bool] = True  # each code stands for a level of its own coordinate
 
     def check(self, shares: Sequence[int], signs: str) -> None:
         """Raise a `ValueError` for one side's settings, if they make no sense here."""
@@ -45,6 +45,10 @@ class Method:
 
     def value_layout(self, width: int, shares: Sequence[int]) -> Layout:
         return Layout(width, spread_bits(shares, width), self)
+
+    def sign_size(self, layout: Layout) -> float:
+        """What a bit of the sketch decodes to, before its scale."""
+        return 1
 
     def rotated_chunks(self, layout: Layout) -> list[int]:
         """The sizes of the blocks that the rotation mixes. Groups stay apart, since their order matters."""

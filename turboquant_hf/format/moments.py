@@ -15,6 +15,12 @@ def toward_diagonal(matrix: Tensor, share: Tensor | float) -> Tensor:
     return torch.lerp(matrix, matrix.diagonal(dim1=2, dim2=3).diag_embed(), share)
 
 
+def keep(vectors: Tensor, valid: Tensor) -> Tensor:
+    """Zero the others, in place. They may be NaN, and clearing their bits is many times faster than `masked_fill_`."""
+    vectors.view(torch.int32).bitwise_and_(-valid.int()[..., None])
+    return vectors
+
+
 class Sample(NamedTuple):
     vectors: Tensor  # [batch, heads, n, width]
     valid: Tensor  # [batch, n]: which of them count
@@ -36,7 +42,7 @@ class Moment(NamedTuple):
     @classmethod
     def consuming(cls, vectors: Tensor, valid: Tensor) -> Self:
         """Of float32 vectors that it may overwrite."""
-        vectors.masked_fill_(~valid[:, None, :, None], 0)
+        keep(vectors, valid[:, None])
         count = valid.sum(-1).float()[:, None, None, None]
         return cls(vectors.mT @ vectors / count.clamp_min(1), count)
 

@@ -5,7 +5,7 @@ cos**k, except that angle 0 keeps the sign of x[0] and so is uniform on the whol
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
@@ -20,11 +20,11 @@ from turboquant_hf.format.method import Method
 
 
 @cache
-def _codebooks(width: int, bits: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _angles(width: int, bits: int) -> np.ndarray:
     """[width - 1, 2**bits]."""
     levels = np.stack([angle_levels(power, bits) for power in range(width - 1)])
     levels[0] *= 2
-    return torch.from_numpy(levels).to(dtype).to(device)
+    return levels
 
 
 @cache
@@ -42,26 +42,33 @@ def angle_codes(x: Tensor, bits: int) -> Tensor:
     """Codes [..., width] for vectors [..., width]. The last code is unused."""
     radii = torch.cat([x[..., :1], x.square().cumsum(-1).sqrt()[..., 1:-1]], -1)
     angles = torch.atan2(x[..., 1:], radii)
-    levels = _codebooks(x.shape[-1], bits, x.dtype, x.device)
+    levels = _on(x.device, x.dtype, _angles, x.shape[-1], bits)
     edges = (levels[:, 1:] + levels[:, :-1]) / 2
     codes = torch.searchsorted(edges, angles.flatten(0, -2).T.contiguous()).T.reshape(angles.shape)
     return torch.nn.functional.pad(codes, (0, 1))
 
 
-def _looked_up(tables: Tensor, codes: Tensor) -> Tensor:
-    """Each coordinate in its own row of `tables`."""
-    starts = torch.arange(0, tables.numel(), tables.shape[1], dtype=torch.int32, device=codes.device)
-    return tables.flatten().index_select(0, (codes + starts).flatten()).view(codes.shape)
+@cache
+def factors(width: int, bits: int) -> np.ndarray:
+    """[2, width, 2**bits]: by coordinate, the cosines and the tangents of the angle before it, or 1 for the first.
+
+    A unit vector's coordinate is its own tangent, times its own cosine and those of all later coordinates.
+    """
+    angles = _angles(width, bits)
+    return np.pad(np.stack([np.cos(angles), np.tan(angles)]), ((0, 0), (1, 0), (0, 0)), constant_values=1)
+
+
+@cache
+def _on(device: torch.device, dtype: torch.dtype, table: Callable[[int, int], np.ndarray], *sizes: int) -> Tensor:
+    return torch.from_numpy(table(*sizes)).to(dtype).to(device)
 
 
 def directions(codes: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     """The unit vectors that `angle_codes` stand for."""
-    levels = _codebooks(codes.shape[-1], bits, dtype, codes.device)
-    # The last code is unused, and stands for a right angle before the first and none after the last.
-    sines = torch.cat([levels.new_ones(1, 2**bits), levels.sin()])
-    cosines = torch.cat([levels.new_ones(1, 2**bits), levels.cos().flip(0)])
-    sines, cosines = _looked_up(sines, codes.roll(1, -1)), _looked_up(cosines, codes.flip(-1))
-    return sines * cosines.cumprod(-1).flip(-1)
+    tables = _on(codes.device, dtype, factors, width := codes.shape[-1], bits).flatten(1)
+    index = codes.roll(1, -1) + 2**bits * torch.arange(width, dtype=torch.int32, device=codes.device)
+    cosines, tangents = (table.index_select(0, index.flatten()).view(codes.shape) for table in tables)
+    return tangents * cosines.flip(-1).cumprod(-1).flip(-1)
 
 
 class Polar(Method):
@@ -78,6 +85,9 @@ class Polar(Method):
     def key_layout(self, width: int, shares: Sequence[int], signs: str, extra_bits: int) -> Layout:
         return Layout(width, spread_bits(shares, width), self, signs == "error")
 
+    def sign_size(self, layout: Layout) -> float:
+        return error_size(layout.padded, layout.bits[0])
+
     def quantize(self, layout: Layout, z: Tensor, encoder: Encoder) -> Tensor:
         bits, radius = layout.bits[0], z.norm(dim=-1, keepdim=True)
         codes = angle_codes(z, bits)
@@ -87,6 +97,6 @@ class Polar(Method):
     def levels(self, layout: Layout, words: Tensor, dtype: torch.dtype) -> Tensor:
         angles = layout.groups[0]
         codes, *signs = (unpack_codes(words[..., group.code_rows], group.bits) for group in layout.groups)
-        errors = [(2 * each - 1).to(dtype) * error_size(layout.padded, angles.bits) for each in signs]
+        errors = [(2 * each - 1).to(dtype) * self.sign_size(layout) for each in signs]
         radius = words[..., angles.scale_row :].clone(memory_format=torch.contiguous_format)
         return torch.cat([directions(codes, angles.bits, dtype), *errors], -1) * radius.view(torch.float32)

@@ -20,6 +20,8 @@ from turboquant_hf.storage.sequences import Sequences
 if TYPE_CHECKING:
     from turboquant_hf.hf.layer import PackedLayer
 
+_WIDEST_FLASH_HEAD = 256
+
 
 class _NoGradient(torch.autograd.Function):
     """Lets a forward pass run outside `no_grad`, and stops a backward pass that would be wrong."""
@@ -170,7 +172,9 @@ class Call:
         mask, notes = None if mask is None else self._narrow(mask), self._shows(query)
         if self.is_first:
             keys, values = self.own
-            if mask is not None and query.shape[1] != keys.shape[1]:
+            # Only flash-attention takes grouped heads. What it refuses falls to the kernel that builds every logit.
+            is_flash = mask is None and keys.shape[3] == values.shape[3] <= _WIDEST_FLASH_HEAD
+            if not is_flash and query.shape[1] != keys.shape[1]:
                 keys, values = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (keys, values))
             grouped = query.shape[1] != keys.shape[1]
             out = scaled_dot_product_attention(
@@ -231,13 +235,13 @@ class Step(Call):
         sequences, tables = self.sequences, self._tables
         is_wrapped = torch.is_grad_enabled() or torch.is_autocast_enabled(sequences.device_type)
         is_usual = self.tokens == 1 and self.is_current and sequences.settings.has_queries
-        if is_wrapped or causal or self.is_observed or not (is_usual and tables and attention.is_direct(tables, query)):
+        if is_wrapped or causal or not (is_usual and tables and attention.is_direct(tables, query)):
             return super().attend(query, mask, scale, causal)
         origin, size = self.origin, self.size
         if self.is_padded:
             origin, size = 0, (self.layer.max_cache_len or 0) if mask is None else mask.shape[3]
-        self.is_observed, self.layer.path = True, attention.direct_route(self.backend)
-        return self.backend.attend(tables, Queries(query, 1, origin, size, scale, mask, None, True))
+        notes, self.is_observed, self.layer.path = not self.is_observed, True, attention.direct_route(self.backend)
+        return self.backend.attend(tables, Queries(query, 1, origin, size, scale, mask, None, notes))
 
 
 class Prompt(Call):
@@ -248,7 +252,7 @@ class Prompt(Call):
         self.is_first = sequences.length == tokens
         # A first call is the model's own, on its own tokens: the same numbers, and the same gradients.
         self.own = (keys, values) if self.is_first else ()
-        super().__init__(layer, sequences, tokens, None if self.is_first else sequences.tables)
+        super().__init__(layer, sequences, tokens, None if self.is_first else sequences.call_tables(tokens))
         self.ticket = layer.open_call = Observation(tokens)
 
     def __del__(self) -> None:

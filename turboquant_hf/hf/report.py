@@ -23,6 +23,7 @@ class LayerReport(NamedTuple):
     path: str
     reserved_nbytes: int = 0  # the part of `nbytes` that `max_cache_len` keeps for tokens to come
     dtype: torch.dtype | None = None  # the model's, which `dense_nbytes` is in
+    skipped: float = 0.0  # the share of the pages met by fused attention whose values it left unread
 
 
 def held_tensors(value: Any) -> Iterator[Tensor]:
@@ -68,7 +69,17 @@ def _packed_report(index: int, layer: PackedLayer, sequences: Sequences, nbytes:
     path = "exact" if not is_packed else "packed, not yet attended" if layer.path == "exact" else layer.path
     reserved = sequences.reserved_nbytes
     return LayerReport(
-        index, tokens - exact, exact, key_bits, value_bits, nbytes, dense, path, reserved, sides[0].dtype
+        index,
+        tokens - exact,
+        exact,
+        key_bits,
+        value_bits,
+        nbytes,
+        dense,
+        path,
+        reserved,
+        sides[0].dtype,
+        sequences.skipped_share,
     )
 
 
@@ -88,8 +99,11 @@ def layer_reports(layers: Iterable[Any]) -> list[LayerReport]:
 
 
 def render(recipe: str, rows: list[LayerReport]) -> str:
-    headers = ("layer", "packed", "exact", "key bits", "value bits", "bytes used", "reserved", "attention")
-    cells = [(*row[:5], row.nbytes - row.reserved_nbytes, row.reserved_nbytes, row.path) for row in rows]
+    headers = ("layer", "packed", "exact", "key bits", "value bits", "bytes used", "reserved", "skipped", "attention")
+    cells = [
+        (*row[:5], row.nbytes - row.reserved_nbytes, row.reserved_nbytes, f"{row.skipped:.0%}", row.path)
+        for row in rows
+    ]
     reserved, dense = sum(row.reserved_nbytes for row in rows), sum(row.dense_nbytes for row in rows)
     used = sum(row.nbytes for row in rows) - reserved
     total = f"total: {used:,} bytes used"

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from turboquant_hf.format.moments import Sample
+from turboquant_hf.format.moments import Sample, keep
 from turboquant_hf.recipe import Recipe
 
 # A sequence's first tokens are attention sinks in most models, and are always pinned.
@@ -47,7 +47,10 @@ def attention(keys: Tensor, usable: Tensor, queries: Sample) -> Tensor:
     shares = queries.valid[:, None, None].float() / queries.valid.shape[1]
     step = max(MOST_LOGITS // (queries.valid.numel() * keys.shape[2]), 1)
     parts = zip(queries.vectors.split(step, 1), keys.split(step, 1), usable.split(step, 1), strict=True)
-    weights = ((q @ k.float().mT).masked_fill_(~allowed[:, :, None], -1e30).softmax(-1) for q, k, allowed in parts)
+    weights = (
+        (q @ keep(k.to(torch.float32, copy=True), own).mT).add_(torch.where(own, 0, -1e30)[:, :, None]).softmax(-1)
+        for q, k, own in parts
+    )
     return torch.cat([shares @ each for each in weights], 1)[:, :, 0].nan_to_num()
 
 

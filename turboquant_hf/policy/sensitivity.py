@@ -1,5 +1,6 @@
 """How much each head feels the rounding of its keys and of its values, judged by the latest queries."""
 
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -15,28 +16,35 @@ _IDLE = 0.1
 
 
 class Tokens(NamedTuple):
-    keys: Tensor  # [rows, heads, n, width]
+    """Each head's pins, then the tokens that all heads have. Those that are not there are zero."""
+
+    keys: Tensor  # [rows, heads, n, width] float32
     values: Tensor
-    positions: Tensor  # [rows, heads, n], or -1
+    pins: Tensor  # [rows, heads, pins]: positions, or -1
+    positions: Tensor  # [rows, n - pins], likewise
 
 
 def _exposure(
-    keys: Tensor, values: Tensor, queries: Tensor, ages: Tensor, spreads: Tensor, window: int, pins: int
+    tokens: Tokens, queries: Tensor, asked_at: Tensor, spreads: Tensor, reach: int, window: int, pins: int
 ) -> Tensor:
-    """[heads, 3]: the squared attention on packed tokens, times logits' variance and alone; the outputs' variance.
-
-    The heads are those of any rows, on one axis.
-    """
-    logits = (queries @ keys.float().mT).masked_fill_(ages < 0, -1e30)
-    weights = logits.softmax(2)
-    is_real = queries.any(2, keepdim=True) & (ages >= 0).any(2, keepdim=True)
-    shares = is_real / is_real.sum(1, keepdim=True).clamp_min(1)
-    outputs = weights @ values.float()
-    variance = (shares * (outputs - shares.mT @ outputs).square()).sum((1, 2))
-    squares = weights.masked_fill_(ages < window + PAGE // 4, 0).square_()
-    by_token = torch.cat([shares * spreads[..., None], shares], 2).mT @ squares
-    pinned = by_token[:, 1:].topk(min(pins, by_token.shape[2])).indices.expand(-1, 2, -1)
-    return torch.cat([by_token.scatter_(2, pinned, 0).sum(2), variance[:, None]], 1)
+    """[rows, heads, 3]: squared attention on packed tokens, times logits' variance and alone; outputs' variance."""
+    weights, sees_any, masks = queries @ tokens.keys.mT, queries.new_zeros((), dtype=torch.bool), []
+    # Masks cost more than products do, so the large one is made once for all heads.
+    parts = [slice(count := tokens.pins.shape[2]), slice(count, None)]
+    for part, held_at in zip(parts, (tokens.pins, tokens.positions[:, None]), strict=True):
+        ages = asked_at[:, None, :, None] - held_at.masked_fill(held_at < 0, 2**30)[:, :, None]
+        sees = (ages >= 0) & (ages < reach)
+        weights[..., part] += torch.where(sees, 0, -1e30)
+        sees_any = sees_any | sees.any(3, keepdim=True)
+        masks.append((ages >= window + PAGE // 4).float())
+    weights, is_real = weights.softmax(3), queries.any(3, keepdim=True) & sees_any
+    shares, outputs = is_real / is_real.sum(2, keepdim=True).clamp_min(1), weights @ tokens.values
+    variance = (shares * (outputs - shares.mT @ outputs).square()).sum((2, 3))
+    for part, is_packed in zip(parts, masks, strict=True):
+        weights[..., part] *= is_packed
+    by_token = torch.cat([shares * spreads[..., None], shares], 3).mT @ weights.mul_(weights)
+    pinned = by_token[:, :, 1:].topk(min(pins, by_token.shape[3])).indices.expand(-1, -1, 2, -1)
+    return torch.cat([by_token.scatter_(3, pinned, 0).sum(3), variance[..., None]], 2)
 
 
 def weights(
@@ -48,16 +56,14 @@ def weights(
     zero where there is none. `moments` are the sides' covariances, and `reach` is the sliding window.
     A row whose queries show nothing gets weights that are zero, or not finite.
     """
-    spreads, parts = (queries @ moments[0] * queries).sum(3), []
-    step = max(MOST_LOGITS // (queries.shape[2] * tokens.keys.shape[2]), 1)
-    asked_at = positions[:, None].expand_as(spreads)
-    for keys, values, held_at, own_queries, own_asked_at, own_spreads in zip(
-        *(x.flatten(0, 1).split(step) for x in (*tokens, queries, asked_at, spreads)), strict=True
-    ):
-        ages = own_asked_at[..., None] - held_at.masked_fill(held_at < 0, 2**30)[:, None]
-        ages.masked_fill_(ages >= reach, -1)
-        parts.append(_exposure(keys, values, own_queries, ages, own_spreads, window, pins))
-    of_keys, of_values, variance = torch.cat(parts).T.unflatten(1, queries.shape[:2])
+    spreads, (rows, heads, count, _) = (queries @ moments[0] * queries).sum(3), queries.shape
+    found, step = queries.new_empty(rows, heads, 3), max(MOST_LOGITS // (count * tokens.keys.shape[2]), 1)
+    row_step = max(step // heads, 1)
+    for row, head in product(range(0, rows, row_step), range(0, heads, step)):
+        own = slice(row, row + row_step), slice(head, head + step)
+        part = Tokens(tokens.keys[own], tokens.values[own], tokens.pins[own], tokens.positions[own[0]])
+        found[own] = _exposure(part, queries[own], positions[own[0]], spreads[own], reach, window, pins)
+    of_keys, of_values, variance = found.unbind(2)
     # A head that looks idle may be needed later, and large errors in its logits would wake it.
     idle = _IDLE * of_values.mean(1, keepdim=True)
     of_keys += idle * spreads.sum(2) / queries.any(3).sum(2).clamp_min(1)

@@ -6,6 +6,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from turboquant_hf.format.layout import KEYS, VALUES
 from turboquant_hf.kernels.backend import Backend
+from turboquant_hf.kernels.reference.softmax import masked, softened, weights_of
 from turboquant_hf.kernels.tables import Queries, Tables
 from turboquant_hf.storage.pool import PagePool
 
@@ -69,10 +70,10 @@ def _in_steps(backend: Backend, tables: Tables, queries: Queries) -> Tensor:
     """Where only one side is packed."""
     query, mask = queries.vectors, queries.mask
     wide = query.to(torch.promote_types(query.dtype, torch.float32))
-    scores = backend.logits(tables, queries._replace(vectors=wide, mask=None)) * queries.scale
-    if mask is not None:
-        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-    weights = scores.softmax(-1).masked_fill(scores.amax(-1, keepdim=True) == -torch.inf, 0)
+    scores = softened(
+        backend.logits(tables, queries._replace(vectors=wide, mask=None)) * queries.scale, queries.softcap
+    )
+    weights = weights_of(scores if mask is None else masked(scores, mask), queries.sinks)
     return backend.weighted_sum(tables, queries._replace(vectors=weights, mask=None, notes=False)).to(query.dtype)
 
 
@@ -90,18 +91,16 @@ def attend(backend: Backend, tables: Tables, queries: Queries) -> tuple[Tensor, 
     query, mask, is_fused = queries.vectors, queries.mask, tables.geometry.is_even
     if queries.starts is not None or is_direct(tables, query):
         return backend.attend(tables, queries), direct_route(backend)
-    if not is_many(tables, KEYS, query):
+    is_plain, exact = not queries.softcap and queries.sinks is None, tables.extent.key_slots  # as SDPA needs
+    if not is_fused and not (is_plain and is_many(tables, KEYS, query)):
         return _in_steps(backend, tables, queries), f"packed, in steps ({backend.NAME})"
-    if is_fused and backend.outruns_sdpa(
-        tables.geometry, queries.size - tables.extent.key_slots, tables.extent.key_slots
-    ):
-        # A few queries at a time, which bounds the partial results.
-        blocks = query.split(MOST_PACKED_QUERIES, 2)
-        masks = mask.split(MOST_PACKED_QUERIES, 2) if mask is not None and mask.shape[2] > 1 else [mask] * len(blocks)
+    if is_fused and (not is_plain or backend.outruns_sdpa(tables, queries.size - exact, exact)):
+        blocks = query.split(backend.MOST_TOKENS, 2)
+        masks = mask.split(backend.MOST_TOKENS, 2) if mask is not None and mask.shape[2] > 1 else [mask] * len(blocks)
         calls = (
             queries._replace(vectors=block, mask=own, notes=False) for block, own in zip(blocks, masks, strict=True)
         )
-        return torch.cat([backend.attend(tables, call) for call in calls], 2), f"fused ({backend.NAME})"
+        return torch.cat([backend.attend(tables, call) for call in calls], 2), direct_route(backend)
     return _by_head(backend, tables, queries), "dequantized by head (many queries)"
 
 

@@ -13,7 +13,7 @@ from turboquant_hf.format.bases import Basis
 from turboquant_hf.format.fitted import Spectrum, most_tokens
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES, pages_for
 from turboquant_hf.format.method import Fit
-from turboquant_hf.format.moments import Moment, Sample, covariance, mean, page_covariance
+from turboquant_hf.format.moments import Moment, Sample, covariance, keep, mean, page_covariance
 from turboquant_hf.kernels import reference
 from turboquant_hf.policy import allotting, queries, refitting, sensitivity
 from turboquant_hf.policy.queries import Observation
@@ -118,12 +118,11 @@ class Fitting:
             return None
         own = torch.arange(self.first, self.length, dtype=torch.int32, device=self.layer.device).where(self.is_real, -1)
         pins = parts.pins.where(parts.pins < self.first, -1)
-        positions = torch.cat([pins, own[:, None].expand(-1, pins.shape[1], -1)], 2)
+        is_held = torch.cat([pins >= 0, self.is_real[:, None].expand(-1, pins.shape[1], -1)], 2)
         keys, values = (
-            torch.cat([parts[side][:, :, : pins.shape[2]], x], 2).masked_fill_((positions < 0)[..., None], 0)
-            for side, x in enumerate(pair)
+            keep(torch.cat([parts[side][:, :, : pins.shape[2]], x], 2).float(), is_held) for side, x in enumerate(pair)
         )
-        tokens = sensitivity.Tokens(keys, values, positions)
+        tokens = sensitivity.Tokens(keys, values, pins, own)
         exact = (settings.sliding_window, settings.recipe.window, settings.pins(self.length))
         return sensitivity.weights(tokens, *latest, [x.matrix for x in moments], *exact).cpu().numpy()
 

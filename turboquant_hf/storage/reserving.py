@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from turboquant_hf.format.bases import plain_basis
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES, pages_for
@@ -79,7 +80,7 @@ class Sizes(NamedTuple):
     def _tables(self, backend: Backend, device: torch.device) -> Tables:
         """Empty, and marked so that Inductor captures them in a CUDA graph where they are."""
         pages, tail = pages_for(self.max_length) if self.geometry.layouts else 0, self._largest_tail()
-        even = -(-self.rows * pages // backend.split_pages(self.rows * pages * self.forms[KEYS].heads))
+        even = -(-self.rows * pages // backend.split_pages(device, self.rows * pages * self.forms[KEYS].heads))
         splits = min(even + self.rows * listable_stretches(pages), self.rows * pages)
         extent = Extent(self.rows, splits, pages, tail.slots(KEYS), tail.slots(VALUES))
         words = self.rows * (ROW_WORDS + pages * PAGE_WORDS) + splits * SPLIT_WORDS
@@ -90,13 +91,15 @@ class Sizes(NamedTuple):
         return Tables(table, lengths, self.geometry, extent, [], True)
 
 
-def new_table(fixed: Tables, rows: Sequence[Row], backend: Backend, split_pages: int, max_length: int) -> np.ndarray:
+def new_table(
+    fixed: Tables, rows: Sequence[Row], counts: Tensor, backend: Backend, split_pages: int, max_length: int
+) -> np.ndarray:
     """What to `publish`. Splits get longer than the back end would like, if they would not fit."""
     geometry, extent, device = fixed.geometry, fixed.extent, fixed.table.device
     spare = extent.splits - sum(len(row.history.stretches) for row in rows)
     if extent.splits < extent.rows * extent.pages:
         split_pages = max(split_pages, -(-sum(row.history.pages for row in rows) // max(spare, 1)))
-    table, _ = table_of(rows, geometry, device, split_pages, max_length, extent)
+    table, _ = table_of(rows, geometry, counts, split_pages, max_length, extent)
     # A replay reads what it was recorded with, which must therefore have all that later tables will point at.
     memory = [*memory_of(rows, geometry, device), *([] if backend.FOLLOWS_ADDRESSES else geometry.constants(device))]
     fixed.memory = list({tensor.data_ptr(): tensor for tensor in memory}.values())

@@ -82,16 +82,11 @@ def _describe_tails(records: np.ndarray, tails: list[Tail], longest: int) -> Non
 
 
 def table_of(
-    rows: Sequence[Row],
-    geometry: Geometry,
-    device: torch.device,
-    split_pages: int,
-    longest: int,
-    room: Extent | None = None,
+    rows: Sequence[Row], geometry: Geometry, counts: Tensor, split_pages: int, longest: int, room: Extent | None = None
 ) -> tuple[np.ndarray, Extent]:
     """The table, on the host, with splits of at most `split_pages`. It has the `room` given, or just what it needs."""
-    counts = [[-(-pages // split_pages) for _, pages in row.history.stretches] for row in rows]
-    totals = [sum(each) for each in counts]
+    device, sizes = counts.device, [[-(-pages // split_pages) for _, pages in row.history.stretches] for row in rows]
+    totals = [sum(each) for each in sizes]
     slots = (max(row.tail.shape.slots(side) for row in rows) for side in (KEYS, VALUES))
     extent = room or Extent(len(rows), sum(totals), max(row.history.pages for row in rows), *slots)
     if sum(totals) > extent.splits:
@@ -101,11 +96,11 @@ def table_of(
     records, splits = table[: len(rows) * ROW_WORDS].view(ROW), table[len(rows) * ROW_WORDS : at].view(SPLIT)
     _describe_tails(records, [row.tail for row in rows], longest)
     records["end"], records["splits"] = [row.history.end for row in rows], totals
-    records["first_split"] = np.cumsum(totals) - totals
+    records["first_split"], records["counts"] = np.cumsum(totals) - totals, counts.data_ptr()
     splits["entries"] = 2**62  # in those not in use, which keeps the column sorted
 
     done = 0
-    for index, (row, own_counts) in enumerate(zip(rows, counts, strict=True)):
+    for index, (row, own_counts) in enumerate(zip(rows, sizes, strict=True)):
         if not row.history.runs:
             continue
         entries = table[at : at + PAGE_WORDS * row.history.pages].view(row.history.entries.dtype).reshape(-1, 2)

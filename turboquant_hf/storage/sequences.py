@@ -41,6 +41,8 @@ class Sequences:
         self.fixed: Tables | None = None
         self._tables: Tables | None = None
         self._lengths: Tensor | None = None
+        with bookkeeping(device):
+            self._counts = torch.zeros(2, dtype=torch.int64, device=device)  # see `tables.ROW`
         self._published: WeakSet[Tables] = WeakSet()
         self._use(geometry)
 
@@ -55,7 +57,10 @@ class Sequences:
 
     def _use(self, geometry: Geometry) -> None:
         self.geometry, self.backend = geometry, backend_for(self.device, geometry.sides)
-        self.device_type = self.device.type
+        self.device_type, self._counts = (
+            self.device.type,
+            self._counts.to(self.device, non_blocking=self.device != _CPU),
+        )
         self.forms = tuple(Form(*side[:3], bool(side.layout)) for side in geometry.sides)
         self.width = max(form.width for form in self.forms)
         self.is_adaptive = any(layout.method.is_adaptive for layout in geometry.layouts)
@@ -72,6 +77,12 @@ class Sequences:
     def is_packed(self) -> bool:
         return any(row.history.runs for row in self.rows)
 
+    @property
+    def skipped_share(self) -> float:
+        """Of the pages that fused attention has met since the layer was empty. It waits for the device."""
+        met, skipped = self._counts.tolist()
+        return skipped / max(met, 1)
+
     # What kernels are given
 
     @property
@@ -85,12 +96,13 @@ class Sequences:
         heads = max(form.heads for form in self.forms)
         return torch.tensor([[length] * heads for length in self.lengths], device="cpu")
 
-    def _split_pages(self) -> int:
-        return self.backend.split_pages(self.forms[KEYS].heads * sum(row.history.pages for row in self.rows))
+    def _split_pages(self, tokens: int = 1) -> int:
+        head_pages = self.forms[KEYS].heads * sum(row.history.pages for row in self.rows)
+        return self.backend.split_pages(self.device, head_pages, tokens)
 
-    def tables_for(self, rows: Sequence[Row], lengths: Tensor) -> Tables:
+    def tables_for(self, rows: Sequence[Row], lengths: Tensor, tokens: int = 1) -> Tables:
         with bookkeeping(self.device):
-            table, extent = table_of(rows, self.geometry, self.device, self._split_pages(), ENDLESS)
+            table, extent = table_of(rows, self.geometry, self._counts, self._split_pages(tokens), ENDLESS)
             memory = memory_of(rows, self.geometry, self.device)
             return Tables(
                 torch.from_numpy(table).to(self.device, non_blocking=True),
@@ -99,15 +111,19 @@ class Sequences:
                 extent,
                 memory,
                 False,
-                [*rows],
+                [*rows, self._counts],
             )
+
+    def call_tables(self, tokens: int) -> Tables:
+        """Of just the size needed. They go on showing these rows, whatever happens to the layer later."""
+        self._published.add(tables := self.tables_for(self.rows, self.device_lengths, tokens))
+        return tables
 
     @property
     def tables(self) -> Tables:
-        """Of just the size needed. They go on showing these rows, whatever happens to the layer later."""
+        """Those for steps."""
         if self._tables is None:
-            self._tables = self.tables_for(self.rows, self.device_lengths)
-            self._published.add(self._tables)
+            self._tables = self.call_tables(1)
         return self._tables
 
     def may_overwrite_tails(self) -> bool:
@@ -129,7 +145,9 @@ class Sequences:
             layer._schedule()
             if layer.fixed:
                 limits = (layer._split_pages(), layer.settings.max_length or 0)
-                tables[layer.fixed] = reserving.new_table(layer.fixed, layer.rows, layer.backend, *limits)
+                tables[layer.fixed] = reserving.new_table(
+                    layer.fixed, layer.rows, layer._counts, layer.backend, *limits
+                )
         reserving.publish(tables)
 
     def _set_lengths(self, lengths: Sequence[int]) -> None:
@@ -263,6 +281,7 @@ class Sequences:
             self.rows, self.settings.horizon = [self._empty_row() for _ in self.rows], self.settings.horizon and 0
             self.settings.oldest, self.settings.most_budget, self.revision = 0, ENDLESS, self.revision + 1
             self._set_lengths([0] * len(self.rows))
+            self._counts.zero_()
             self.changed()
 
     def _cropped(self, row: Row, length: int, old_length: int) -> Row:
@@ -360,13 +379,14 @@ class Sequences:
         histories = mapped([row.history for row in self.rows], list)  # which forgets their addresses
         self.rows = [row._replace(history=history) for row, history in zip(self.rows, histories, strict=True)]
         self.pool.device, self._lengths = device, None
-        self._use(self.geometry)
+        with bookkeeping(device):
+            self._use(self.geometry)
         self.changed()
 
     def tensors(self) -> list[Tensor]:
         """All that is held."""
         tables = [each.table for each in (self._tables, self.fixed) if each]
-        others = [self._lengths, self.pool.reserve.words if self.pool.reserve else None]
+        others = [self._lengths, self._counts, self.pool.reserve.words if self.pool.reserve else None]
         return [*memory_of(self.rows, self.geometry, self.device), *tables, *(x for x in others if x is not None)]
 
     @property

@@ -31,7 +31,7 @@ class Settings:
         heads, widths, dtypes, *_ = zip(*forms, strict=True)
         layouts = schedule.layouts(self.recipe, heads, widths, self.sliding_window, self.is_latent, self.extra_key_bits)
         sides = [Side(*each) for each in zip(heads, widths, dtypes, layouts, strict=True)]
-        return Geometry.of(sides, self.sliding_window, self.recipe.seed)
+        return Geometry.of(sides, self.sliding_window, self.recipe.seed, self.recipe.skipped_attention)
 
     @property
     def extra_key_bits(self) -> int:
