@@ -21,7 +21,7 @@ CONFIGS = Path(__file__).parent / "configs"
 Bits = int | list[int] | Literal["exact"]
 _BITS = f"a whole number from 1 to {MAX_BITS}, a list of such numbers from widest to narrowest, or 'exact'"
 LEAST_BITS, MOST_BITS = 1, 6
-_DEFAULT_SKIP, _MOST_SKIP = 0.2, 0.5
+_DEFAULT_SKIP, _MOST_SKIP = 0.05, 0.5
 _ALLOWED = {
     "bits": f"a number from {LEAST_BITS} to {MOST_BITS}",
     "key_bits": _BITS,
@@ -156,7 +156,9 @@ class Recipe:
     @property
     def skipped_attention(self) -> float:
         """The most of a query's attention that may fall on pages whose values go unread."""
-        return float(_DEFAULT_SKIP * self.is_allotted if self.skip is None else self.skip)
+        # Its error stays a small part of the codes' own, which halves with each bit.
+        unstated = _DEFAULT_SKIP * min(2 ** (3.5 - self.mean_bits), 2) * self.is_allotted
+        return float(unstated if self.skip is None else self.skip)
 
     def _stated(self) -> tuple[list[int], list[int]]:
         """Each side's index bits where they are not allotted. A side that the recipe leaves out follows `bits`."""

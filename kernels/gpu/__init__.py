@@ -213,7 +213,7 @@ def weighted_sum(tables: Tables, weights: Queries) -> Tensor:
 def _dequantizing(side: Side, index: int, device: torch.device) -> tuple[Any, Launcher]:
     tiles = settings.tiling(settings.gpu_of(device), (side,), is_masked=True, is_many=True)
     splits = side.layout and Launcher(
-        copying.dequantize_splits, device, tiles.warps, pieces(side.layout, tiles), side.width, index
+        copying.dequantize_splits, device, tiles.warps, pieces(side.layout, tiles), side.width, index, tiles.block
     )
     return splits, Launcher(copying.dequantize_exact, device, 4, side.width, index)
 
@@ -223,7 +223,7 @@ def dequantize(tables: Tables, side: int, origin: int, first_head: int, out: Ten
     splits, exact = _dequantizing(own, side, out.device)
     shared = (_layer(tables), _strided(out), origin, size, first_head)
     if splits:
-        splits((extent.splits, heads, cdiv(width, copying.CHANNELS.value)), *shared, books(own.layout, out.device))
+        splits((extent.splits, heads, cdiv(width, splits.constants[-1])), *shared, books(own.layout, out.device))
     exact((rows, heads, cdiv(extent.key_slots if side == KEYS else extent.value_slots, copying.SLOTS.value)), *shared)
 
 

@@ -219,19 +219,19 @@ def _product(tile: tl.tensor, other: tl.tensor, total: tl.tensor, BY_TOKEN: tl.c
 def _add_product(
     total: tl.tensor, tiles: tl.tuple, books: tl.tuple, other: tl.tensor, PIECE: tl.constexpr, BY_TOKEN: tl.constexpr
 ) -> tl.tensor:
-    """Add a piece's levels times `other`. An allotted one takes its cheapest tier, or none if it is dropped."""
+    """Add a piece's levels times `other`. An allotted one takes its cheapest tier, or none if it is dropped.
+
+    That branch also keeps ptxas from loading several pieces at once, and spilling them.
+    """
     if PIECE.bits != 0:
         total = _product(levels(tiles, books, PIECE), other, total, BY_TOKEN)
     else:
         bias = EVEN_BIAS * tl.sum(other.to(tl.float32), 0)[None, :]
-        if PIECE.tiers == 8:
-            total = _product(levels(tiles, books, PIECE), other, total - bias, BY_TOKEN)
-        else:
-            widest = tl.load(tiles[1] + 4 * (PIECE.column // CHUNK) + PLAN_BITS)
-            for i in tl.static_range(1, 4):
-                if PIECE.tiers & 2**i:
-                    if (widest > (2**i // 2 if i > 1 else 0)) & (widest <= 2**i):
-                        total = _product(levels(tiles, books, PIECE, 2**i), other, total - bias, BY_TOKEN)
+        widest = tl.load(tiles[1] + 4 * (PIECE.column // CHUNK) + PLAN_BITS)
+        for i in tl.static_range(1, 4):
+            if PIECE.tiers & 2**i:
+                if (widest > (PIECE.tiers & 2 ** (i - 1))) & (widest <= 2**i):
+                    total = _product(levels(tiles, books, PIECE, 2**i), other, total - bias, BY_TOKEN)
     return total
 
 

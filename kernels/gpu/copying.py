@@ -11,8 +11,8 @@ from turboquant_hf.kernels.gpu.codes import PAGE, Codebooks
 from turboquant_hf.kernels.gpu.launching import Strided
 
 UNSEEN = tl.constexpr(notes.UNSEEN)
-# What a program dequantizes: so many channels of a split, or of so many slots.
-CHANNELS, SLOTS = tl.constexpr(32), tl.constexpr(64)
+# Of exact tokens, that a program copies at once.
+SLOTS, SLOT_CHANNELS = tl.constexpr(64), tl.constexpr(32)
 
 
 @triton.jit
@@ -85,6 +85,7 @@ def dequantize_splits(
     PIECES: tl.constexpr,
     WIDTH: tl.constexpr,
     SIDE: tl.constexpr,
+    CHANNELS: tl.constexpr,  # a program
 ) -> None:
     """A channel of a token is its logit under that column of the basis."""
     PADDED: tl.constexpr = (WIDTH + 15) // 16 * 16
@@ -124,7 +125,7 @@ def dequantize_exact(
     row, head = tl.program_id(0).to(tl.int64), (first_head + tl.program_id(1)).to(tl.int64)
     record, length = layer.table + row * ROW_WORDS, tl.load(layer.lengths + row * layer.heads)
     slots = tl.program_id(2) * SLOTS + tl.arange(0, SLOTS)
-    for channel in range(0, WIDTH, CHANNELS):
-        channels = channel + tl.arange(0, CHANNELS)
+    for channel in range(0, WIDTH, SLOT_CHANNELS):
+        channels = channel + tl.arange(0, SLOT_CHANNELS)
         positions, tile = at.load_exact(record, head, length, slots, channels, WIDTH, out.data.dtype.element_ty, SIDE)
         _store_tokens(out, row, positions - origin, channels, at.checked(tile, record, length), size, WIDTH)

@@ -15,7 +15,7 @@ from turboquant_hf.kernels.gpu.codes import Codebooks
 from turboquant_hf.kernels.gpu.encoding import Format
 from turboquant_hf.kernels.tables import Side
 
-# The widths up to which allotted codes get a decoder of their own, in the loop that is bound by decoding.
+# The widths up to which allotted codes get a decoder of their own, in a step, which is bound by decoding.
 TIERS = 2 | 4 | 8
 # A split pays for two changes of basis, which read as much as four pages.
 _FEWEST_PAGES = 4
@@ -70,7 +70,7 @@ def tiling(gpu: Gpu, sides: tuple[Side, ...], is_masked: bool, is_many: bool = F
     """For a loop over these sides' pages. A block of 8 is a tensor-core tile's N, and most models' query group."""
     layouts, width = [side.layout for side in sides if side.layout], max(side.width for side in sides)
     if not gpu.has_tensor_cores:
-        return Tiling(8, 4, 4)
+        return Tiling(4, 4, 4)
     if is_many:
         return Tiling(8, max(4096 // next_power_of_2(max(width, 128)), 8), 4)
     if width > 128 or not all(layout.method.has_formula or layout.method.is_allotted for layout in layouts):
