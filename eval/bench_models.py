@@ -127,9 +127,9 @@ def cases(suite: str, device: torch.device, quick: bool) -> Iterator[Case]:
         return
     # Short contexts run long enough to include their packing and refits.
     plain = [(16, 1, 512), (512, 1, 512), (3000, 1, 32), (7900, 1, 32), (32768, 1, 16), (3000, 10, 8)]
-    plain += [(32768, 8, 32), (4096, 32, 32)] * (device.type == "cuda")
+    plain += [(1000, 1, 128), (32768, 8, 32), (4096, 32, 32)] * (device.type == "cuda")
     if quick:
-        plain = [(512, 1, 128), (32768, 8, 32) if device.type == "cuda" else (7900, 1, 16)]
+        plain = [(1000, 1, 128), (32768, 8, 32)] if device.type == "cuda" else [(512, 1, 128), (7900, 1, 16)]
     for context, batch, new in plain:
         yield f"{context} tokens, batch {batch}", partial(_decode, device, context, batch, new, ["default"])
     if not quick:

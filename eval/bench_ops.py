@@ -16,7 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from transformers import DynamicCache, LlamaConfig
 
 from turboquant_hf import TurboQuant, TurboQuantCache, TurboQuantConfig
-from turboquant_hf.eval.timing import Entry
+from turboquant_hf.eval.timing import Entry, operator
 from turboquant_hf.policy.queries import Observation
 from turboquant_hf.recipe import presets
 
@@ -62,7 +62,7 @@ def _in_turn(
 ) -> Entry:
     """Many queries are bound by arithmetic, and need fewer copies."""
     copies = [make() for _ in range(min(-(-_WORKING_SET // (nbytes * queries)), _MOST_COPIES))]
-    return Entry(name, lambda: lambda: [call(*operands) for operands in copies], role, len(copies), nbytes)
+    return operator(name, role, [partial(call, *operands) for operands in copies], copies[0][0].device, nbytes)
 
 
 def _packed(
@@ -179,7 +179,7 @@ def _vectors(count: int, operation: str, device: torch.device) -> list[Entry]:
 def cases(suite: str, device: torch.device, quick: bool) -> Iterator[Case]:
     """One thing at a time is varied from a base shape."""
     base, main = Shape(batch=8 if device.type == "cuda" else 1), ["default", "quality", "compact", "extreme"]
-    short, fused = replace(base, tokens=4096), [name for name in presets() if name != "polar"]
+    short = replace(base, tokens=4096)
     if suite == "vectors":
         for count in (1, 1_000_000):
             for operation in ("compress", "inner_product"):
@@ -200,4 +200,4 @@ def cases(suite: str, device: torch.device, quick: bool) -> Iterator[Case]:
         ]
         varied += [replace(short, queries=queries) for queries in (5, 16, 512)]
         for shape in varied:
-            yield str(shape), partial(_attention, shape, main[:1] if quick else fused, device)
+            yield str(shape), partial(_attention, shape, main[:1] if quick else presets(), device)

@@ -2,13 +2,17 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 
 from turboquant_hf.eval.runs import Row
+
+# Enough that launching a graph and waiting for it are lost among them.
+_REPLAYED_CALLS = 32
 
 
 class Entry(NamedTuple):
@@ -31,6 +35,26 @@ def seconds(run: Callable[[], object], device: torch.device) -> float:
     start = now()
     run()
     return now() - start
+
+
+def operator(
+    name: str, role: str, calls: Sequence[Callable[[], object]], device: torch.device, nbytes: int = 0
+) -> Entry:
+    """Calls that may be repeated. On a GPU they are replayed from a graph, so that the host's share does not count."""
+
+    def run() -> None:
+        for call in calls:
+            call()
+
+    if device.type != "cuda":
+        return Entry(name, lambda: run, role, len(calls), nbytes)
+    run()
+    repeats = -(-_REPLAYED_CALLS // len(calls))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(repeats):
+            run()
+    # `run` keeps the operands alive, which a graph does not.
+    return Entry(name, partial(lambda _: graph.replay, run), role, repeats * len(calls), nbytes)
 
 
 def _peak_bytes(run: Callable[[], object], device: torch.device) -> int:

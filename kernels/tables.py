@@ -100,8 +100,8 @@ class Geometry:
             layout = packing and Layout(width, tuple(packing[0]), METHODS[packing[1]], packing[2])
             return Side(heads, width, getattr(torch, dtype.removeprefix("torch.")), layout)
 
-        sides, *numbers = json.loads(text)
-        return Geometry(tuple(side(*each) for each in sides), *numbers, text=text)
+        sides, sliding_window, seed, skip = json.loads(text)
+        return Geometry(tuple(side(*each) for each in sides), sliding_window, seed, skip, text)
 
     @cached_property
     def layouts(self) -> list[Layout]:

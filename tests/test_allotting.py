@@ -106,7 +106,7 @@ def test_size_is_bounded_when_every_page_is_new_text():
     for _ in range(tokens // 128):
         fill(cache, randn(1, 2, 128, 8, dtype=torch.bfloat16) @ randn(8, 64, dtype=torch.bfloat16))
     segments = len(rows(cache)[0].history.stretches)
-    bound = tokens * (1.59 * 16 + 4 + 1.3) + segments * 2 * 74 * 64 + 256 * (184 + 48 + 128)
+    bound = tokens * (Recipe.load("extreme").bits * 16 + 4 + 1.3) + segments * 2 * 74 * 64 + 256 * (184 + 48 + 128)
     assert 4 < segments <= 6 + tokens // 8192 + 3 and cache.nbytes / 2 < bound
 
 

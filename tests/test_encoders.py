@@ -19,7 +19,7 @@ def levels_of(layout, encoder, words):
     return allotted.scaled_levels(encoder.plan[0], rows, torch.float32).flatten(0, 1)
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", [name for name in LAYOUTS if "polar" not in name])  # which the reference encodes
 @pytest.mark.parametrize("backend", ["cpu", "gpu"], indirect=True)
 def test_encode_writes_float64s_codes(backend, name):
     recipe, width = LAYOUTS[name]

@@ -15,29 +15,47 @@ from turboquant_hf import Recipe
 target, recipe, cases = sys.argv[1], Recipe(3, 3) if sys.argv[2] == "stated" else sys.argv[2], json.loads(sys.argv[3])
 print(json.dumps([row._asdict() for case in cases for row in kernel_reports(target, recipe, *case)]))
 """
+COSTS = """
+import json
+from turboquant_hf.eval.kernel_report import loop_costs
+print(json.dumps(loop_costs("sm_90", "default", 128)))
+"""
 
 
 def compiled(target, recipe, *cases):
     return json.loads(python("-c", REPORT, target, recipe, json.dumps(cases)))
 
 
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90"])
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_attention_compiles_without_spills(target, width):
+    rows = compiled(target, "default", (width, "step"), (width, "masked"), *[(width, "many")] * (target != "sm_75"))
+    assert [row for row in rows if row["spill_bytes"]] == []
+    assert rows[0]["kernel"] == "attend_parts" and rows[0]["widest_load"] == 16
+    assert rows[0]["tensor_cores"] == (target != "sm_75")
+
+
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
-def test_every_kernel_compiles_without_spills(target):
-    rows = compiled(target, "default", (128, False), (128, True), (64, False), (64, True))
-    rows += compiled(target, "stated", (128, False))
+def test_every_other_kernel_compiles_without_spills(target):
+    rows = compiled(target, "default", (128, "others"), (64, "others"))
+    rows += compiled(target, "stated", (128, "step"), (128, "others"))
     assert {row["kernel"] for row in rows} == TRITON_KERNELS
     assert [row for row in rows if row["spill_bytes"]] == []
-    loop = next(row for row in rows if row["kernel"] == "attend_splits")
-    assert loop["tensor_cores"] and loop["widest_load"] == 16
-    assert target != "sm_90" or 1 < loop["instructions_per_element"] <= 4.5
 
 
-def test_qjl_and_table_lookups_compile():
-    assert [row for row in compiled("sm_90", "paper-2.5", (64, False)) if row["spill_bytes"]] == []
+def test_the_loop_executes_few_instructions():
+    costs = json.loads(python("-c", COSTS))
+    assert costs["0"] < costs["2"] < 3.5 and costs["2"] < costs["4"] < 4 and costs["4"] < costs["8"] <= 4.5
+
+
+@pytest.mark.parametrize("recipe", ["paper-2.5", "polar"])
+def test_published_methods_compile(recipe):
+    assert [row for row in compiled("sm_90", recipe, (64, "step"), (64, "others")) if row["spill_bytes"]] == []
 
 
 def test_the_widest_head_fits_64_kb_of_shared_memory():
-    assert max(row["shared_bytes"] for row in compiled("sm_89", "default", (512, False))) <= 64 * 1024
+    rows = compiled("sm_89", "default", *((512, call) for call in ("step", "many", "others")))
+    assert max(row["shared_bytes"] for row in rows) <= 64 * 1024
 
 
 @pytest.mark.skipif(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from turboquant_hf.format import layout
 from turboquant_hf.kernels import tables
-from turboquant_hf.kernels.gpu.codes import PAGE, PLAN_SCALE_ROW, plan_of
+from turboquant_hf.kernels.gpu.even import PAGE, PLAN_ROW, PLAN_SCALE_ROW, plan_of
 
 
 def _places(kind: np.dtype, names: str) -> list[tl.constexpr]:
@@ -65,8 +65,10 @@ class Shape(NamedTuple):
     block: int  # queries a program
     tokens: int  # exact tokens a step
     has_page_means: bool  # or else the keys have one mean for a whole split
-    precision: str  # of float32 products
-    exact_precision: str  # of those with exact tokens
+    basis_dtype: tl.dtype  # of the products in a change of basis
+    basis_channels: int  # that it takes at once
+    exact_precision: str  # of products with exact tokens
+    prefetches: int
     one_mask_row: bool = True
     softens: bool = False
     skips: bool = False
@@ -176,9 +178,50 @@ def next_page(entries: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _prefetch(addresses: tl.tensor) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def prefetch_page(
+    entries: tl.tensor, plan: tl.tensor, offset: tl.tensor, PIECES: tl.constexpr, SIDE: tl.constexpr
+) -> None:
+    """Start a head's words on their way into the L2 cache, in lines of 128 bytes. No register waits for them."""
+    if PIECES[0].bits == 0:
+        first, size = tl.load(plan + PLAN_ROW) * (2 * PAGE), offset + 2 * PAGE
+    else:
+        first, size = offset, offset + (PIECES[len(PIECES) - 1].scale_row + 1) * (2 * PAGE)
+    lines = tl.minimum(first + tl.arange(0, 128) * 128, size - 1)
+    _prefetch(tl.load(entries + SIDE * ENTRY_WORDS + CODES) + lines)
+
+
+@triton.jit
+def prefetch_mean(entries: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr) -> None:
+    _prefetch(mean_of(entries, head, WIDTH, KEYS) + tl.minimum(tl.arange(0, 8) * 64, WIDTH - 1))
+
+
+@triton.jit
 def pins_of(record: tl.tensor, head: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
     count = tl.load(record + WINDOWS + SIDE * WINDOW_WORDS + PINNED).to(tl.int32)
     return tl.load(record + PINS).to(tl.pointer_type(tl.int32)) + head * count, count
+
+
+@triton.jit
+def pinned_pages(record: tl.tensor, head: tl.tensor, start: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """For `may_have_pins`: a bit for each page between these positions that has a pinned key, modulo 32."""
+    pins, count = pins_of(record, head, KEYS)
+    pages, first = 0, 0
+    while first < count:
+        index = tl.arange(0, PIN_TILE) + first
+        positions = tl.load(pins + index, index < count, other=-1)
+        pages |= tl.reduce_or(((positions >= start) & (positions < stop)).to(tl.int32) << (positions // PAGE & 31), 0)
+        first += PIN_TILE
+    return pages
+
+
+@triton.jit
+def may_have_pins(pages: tl.tensor, position: tl.tensor) -> tl.tensor:
+    return (pages >> (position // PAGE & 31)) & 1 != 0
 
 
 @triton.jit

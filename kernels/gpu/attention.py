@@ -93,8 +93,9 @@ def _softmax_step(scores: tl.tensor, peak: tl.tensor) -> tl.tuple:
 @triton.jit
 def exact_logits(work: tl.tuple, vectors: tl.tensor, slots: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
     """Some slots' positions, or -1, and their unscaled logits. A few channels at a time take few registers."""
+    BLOCK: tl.constexpr = SHAPE.block
     STEP: tl.constexpr = min(SHAPE.key_tile, 64)
-    scores, positions = tl.zeros((slots.shape[0], SHAPE.block), tl.float32), slots
+    scores, positions = tl.zeros((slots.shape[0], BLOCK), tl.float32), slots
     for channel in range(0, SHAPE.key_width, STEP):
         channels = channel + tl.arange(0, STEP)
         positions, keys = at.load_exact(
@@ -170,30 +171,46 @@ def _attend_split(
 ) -> None:
     BLOCK: tl.constexpr = SHAPE.block
     split, work, scale = at.my_split(layer), asked.work, asked.factors.scale * LOG2_E
-    if SHAPE.skips:
-        negligible = _negligible(layer, asked, starts, mask, SHAPE)
     basis, key_plan, key_offset = at.frame_of(split, work.head, SHAPE.key_width, KEY_PIECES, KEYS)
     _, value_plan, value_offset = at.frame_of(split, work.head, SHAPE.value_width, VALUE_PIECES, VALUES)
+    entries, position, stop = at.pages_of(layer, split)
+    if SHAPE.prefetches:
+        at.prefetch_page(entries, key_plan, key_offset, KEY_PIECES, KEYS)
+    if SHAPE.skips:
+        negligible = _negligible(layer, asked, starts, mask, SHAPE)
     coded, query_unit = bases.coded_queries(asked.vectors, basis, KEY_PIECES, SHAPE)
     query_unit *= scale
-    plain = bases.load_queries(asked.vectors, tl.arange(0, SHAPE.key_tile), SHAPE.key_width) * scale
+    plain = bases.plain_queries(asked.vectors, SHAPE) * scale
     if not SHAPE.has_page_means:
-        shifts = bases.mean_logits(at.pages_of(layer, split)[0], work.head, plain, SHAPE)
+        shifts = bases.mean_logits(entries, work.head, plain, SHAPE)
 
     sums, unit = codes.empty_sums(SHAPE.block, VALUE_PIECES)
     peak, total = tl.full((BLOCK,), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.float32)
     summed_at, unread = peak, 0  # the peak that `sums` are relative to, and a count of pages
-    entries, position, stop = at.pages_of(layer, split)
+    pinned = at.pinned_pages(work.record, work.head, position, stop)
     while position < stop:
+        if SHAPE.prefetches:
+            at.prefetch_page(entries, value_plan, value_offset, VALUE_PIECES, VALUES)
+            if SHAPE.prefetches == 1:
+                if position + PAGE < stop:
+                    at.prefetch_page(at.next_page(entries), key_plan, key_offset, KEY_PIECES, KEYS)
+                    at.prefetch_mean(at.next_page(entries), work.head, SHAPE.key_width)
         positions, used = tl.arange(0, PAGE) + position, stop - position
         keys, values = at.codes_of(entries, key_offset, KEYS), at.codes_of(entries, value_offset, VALUES)
         if SHAPE.has_page_means:
             shifts = bases.mean_logits(entries, work.head, plain, SHAPE)
         key_words = codes.load_words(keys, key_plan, key_books, KEY_PIECES)
-        scores = codes.score_page(keys, key_words, key_books, used, coded, KEY_PIECES)
+        scores = codes.score_page(keys, key_words, key_books, coded, KEY_PIECES)
         scores = scores * query_unit[None, :] + shifts[None, :]
-        held = (positions < stop) & ~at.is_pinned(work.record, work.head, position, KEYS)
-        weights, decay, peak = _softmax_step(_seen(scores, positions, held, asked, starts, mask, SHAPE), peak)
+        if SHAPE.softens or starts is not None or mask is not None or (used < PAGE) | (position <= work.length - work.tokens - asked.call.sliding_window):
+            scores = _seen(scores, positions, positions < stop, asked, starts, mask, SHAPE)
+        if SHAPE.prefetches == 2:
+            if position + PAGE < stop:
+                at.prefetch_page(at.next_page(entries), key_plan, key_offset, KEY_PIECES, KEYS)
+                at.prefetch_mean(at.next_page(entries), work.head, SHAPE.key_width)
+        if at.may_have_pins(pinned, position):
+            scores = tl.where(at.is_pinned(work.record, work.head, position, KEYS)[:, None], -float("inf"), scores)
+        weights, decay, peak = _softmax_step(scores, peak)
         mass = tl.sum(weights, 0)
         total = total * decay + mass
         if SHAPE.skips:

@@ -4,12 +4,46 @@ import triton
 import triton.language as tl
 
 from turboquant_hf.kernels.gpu import addressing as at
-from turboquant_hf.kernels.gpu import codes
+from turboquant_hf.kernels.gpu import codes, even
 from turboquant_hf.kernels.gpu.addressing import KEYS, VALUES
 from turboquant_hf.kernels.gpu.codes import CHUNK
 
-# Channels per step of a change of basis. It runs once a program, so it is kept small, not fast.
-CHANNELS = tl.constexpr(16)
+
+@triton.jit
+def _entries(basis: tl.tensor, rows: tl.tensor, channels: tl.tensor, PADDED: tl.constexpr) -> tl.tensor:
+    """For indices that broadcast. Channels past the last are zero."""
+    return tl.load(basis + rows * PADDED + channels, channels < PADDED, other=0)
+
+
+@triton.jit
+def _factors(basis: tl.tensor, indices: tl.tensor, PADDED: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
+    """Of some rows, or on axis 1 of some channels. Only allotted bases have any, and a dropped row's is zero."""
+    if basis.dtype.element_ty == tl.int8:
+        factors = (basis + PADDED * PADDED).to(tl.pointer_type(tl.bfloat16)) + AXIS * PADDED
+        if AXIS == 0:
+            is_used = tl.load(even.plan_of(basis, PADDED) + 4 * (indices // CHUNK) + even.PLAN_BITS) > 0
+        else:
+            is_used = indices < PADDED
+        return tl.where(is_used, tl.load(factors + tl.minimum(indices, PADDED - 1)).to(tl.float32), 0.0)
+    else:
+        return tl.full(indices.shape, 1.0, tl.float32)
+
+
+@triton.jit
+def load_basis(basis: tl.tensor, rows: tl.tensor, channels: tl.tensor, PADDED: tl.constexpr) -> tl.tensor:
+    """In float32."""
+    factors = _factors(basis, rows, PADDED, 0) * _factors(basis, channels, PADDED, 1)
+    return _entries(basis, rows, channels, PADDED).to(tl.float32) * factors
+
+
+@triton.jit
+def _add_product(total: tl.tensor, entries: tl.tensor, other: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """Entries are exact in bf16, and two terms of it hold 16 bits of the other."""
+    if SHAPE.basis_dtype == tl.bfloat16:
+        entries, high = even.opaque(entries.to(tl.bfloat16)), other.to(tl.bfloat16)
+        return tl.dot(entries, (other - high.to(tl.float32)).to(tl.bfloat16), tl.dot(entries, high, total))
+    else:
+        return tl.dot(entries.to(tl.float32), other, total, input_precision="ieee")
 
 
 @triton.jit
@@ -22,25 +56,31 @@ def coded_queries(starts: tl.tensor, basis: tl.tensor, PIECES: tl.constexpr, SHA
     """Queries go into the keys' coordinates; keys never come out of them. Returns what `narrow_queries` does."""
     BLOCK: tl.constexpr = SHAPE.block
     PADDED: tl.constexpr = (SHAPE.key_width + 15) // 16 * 16
+    STEP: tl.constexpr = min(SHAPE.key_tile, SHAPE.basis_channels)
     coded = ()
     for i in tl.static_range(len(PIECES)):
-        piece = tl.zeros((PIECES[i].chunks * CHUNK, BLOCK), tl.float32)
-        for channel in range(0, PADDED, CHANNELS):
-            step = channel + tl.arange(0, CHANNELS)
-            tile = codes.load_basis(basis, codes.columns_of(PIECES[i])[:, None], step[None, :], PADDED)
-            part = load_queries(starts, step, SHAPE.key_width)
-            piece = tl.dot(tile, part, piece, input_precision=SHAPE.precision)
-        coded += (piece,)
+        rows, piece = codes.columns_of(PIECES[i])[:, None], tl.zeros((PIECES[i].chunks * CHUNK, BLOCK), tl.float32)
+        for channel in range(0, PADDED, STEP):
+            channels = channel + tl.arange(0, STEP)
+            queries = load_queries(starts, channels, SHAPE.key_width) * _factors(basis, channels[:, None], PADDED, 1)
+            piece = _add_product(piece, _entries(basis, rows, channels[None, :], PADDED), queries, SHAPE)
+        coded += (piece * _factors(basis, rows, PADDED, 0),)
     return codes.narrow_queries(coded, PIECES)
 
 
 @triton.jit
+def plain_queries(starts: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """For `mean_logits`."""
+    return tl.trans(load_queries(starts, tl.arange(0, SHAPE.key_tile), SHAPE.key_width))
+
+
+@triton.jit
 def mean_logits(entries: tl.tensor, head: tl.tensor, plain: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    """What a page's mean adds to each query's logits."""
-    channels = tl.arange(0, SHAPE.key_tile)
+    """What a page's mean adds to each query's logits. Each query loads it, so that its sum stays within a warp."""
+    channels = tl.broadcast_to(tl.arange(0, SHAPE.key_tile)[None, :], plain.shape)
     present = channels < (SHAPE.key_width + 15) // 16 * 16
     mean = tl.load(at.mean_of(entries, head, SHAPE.key_width, KEYS) + channels, present, other=0.0)
-    return tl.sum(plain * mean.to(tl.float32)[:, None], 0)
+    return tl.sum(mean.to(tl.float32) * plain, 1)
 
 
 @triton.jit
@@ -58,11 +98,15 @@ def store_values(
     split, head = at.my_split(layer), tl.program_id(1).to(tl.int64)
     basis = at.frame_of(split, head, SHAPE.value_width, PIECES, VALUES)[0]
     mean = at.mean_of(at.pages_of(layer, split)[0], head, SHAPE.value_width, VALUES)
-    for channel in range(0, PADDED, CHANNELS):
-        step = channel + tl.arange(0, CHANNELS)
-        result = tl.load(mean + step).to(tl.float32)[:, None] * total[None, :]
+    BLOCK: tl.constexpr = SHAPE.block
+    STEP: tl.constexpr = min(SHAPE.value_tile, SHAPE.basis_channels)
+    for channel in range(0, PADDED, STEP):
+        channels, result = channel + tl.arange(0, STEP)[:, None], tl.zeros((STEP, BLOCK), tl.float32)
         for i in tl.static_range(len(PIECES)):
-            back = codes.load_basis(basis, codes.columns_of(PIECES[i])[None, :], step[:, None], PADDED)
-            rotated = sums[i] * (unit * PIECES[i].gain)[None, :]
-            result = tl.dot(back, rotated, result, input_precision=SHAPE.precision)
-        tl.store(out[None, :] + step[:, None] * SHAPE.block, result, step[:, None] < SHAPE.value_width)
+            rows = codes.columns_of(PIECES[i])
+            coded = even.by_coordinate(sums[i], BLOCK) if PIECES[i].bits == 0 else sums[i]
+            coded *= (unit * PIECES[i].gain)[None, :] * _factors(basis, rows[:, None], PADDED, 0)
+            result = _add_product(result, _entries(basis, rows[None, :], channels, PADDED), coded, SHAPE)
+        shift = tl.load(mean + channels, channels < PADDED, other=0.0).to(tl.float32) * total[None, :]
+        result = result * _factors(basis, channels, PADDED, 1) + shift
+        tl.store(out[None, :] + channels * BLOCK, result, channels < SHAPE.value_width)

@@ -10,19 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from turboquant_hf.format import allotted, layout
+from turboquant_hf.kernels.gpu import even
+from turboquant_hf.kernels.gpu.even import BOTH, CHUNK, PAGE, PAIRS, PLAN_BITS, half
 
-PAGE = tl.constexpr(layout.PAGE)
-CHUNK = tl.constexpr(layout.CHUNK)
-# A 32-bit word holds two adjacent tokens, which are decoded together as a pair of fp16.
-PAIRS = tl.constexpr(layout.PAGE // 2)
-BOTH = tl.constexpr(0x10001)
 # fp16 operands are scaled to this maximum, which leaves 28 binary orders of normal numbers below.
 HEADROOM = tl.constexpr(2.0**14)
-# The columns of an allotted plan.
-PLAN_BITS, PLAN_ROW, PLAN_SCALE_ROW = map(tl.constexpr, (allotted.BITS, allotted.ROW, allotted.SCALE_ROW))
-# Allotted levels go into products with this added, which is then taken out of the results.
-EVEN_BIAS = tl.constexpr(1.5)
 
 
 class Codebooks(NamedTuple):
@@ -30,23 +22,6 @@ class Codebooks(NamedTuple):
     # The lowest exponent bit of both halves. Passed at run time it stays in a register, and since an
     # instruction takes only one immediate, that is what lets the mask and the OR fuse.
     exponent: int = 0x04000400
-
-
-@triton.jit
-def plan_of(basis: tl.tensor, PADDED: tl.constexpr) -> tl.tensor:
-    return (basis + PADDED * (PADDED + 4)).to(tl.pointer_type(tl.int32))
-
-
-@triton.jit
-def load_basis(basis: tl.tensor, rows: tl.tensor, channels: tl.tensor, PADDED: tl.constexpr) -> tl.tensor:
-    """In float32, for indices that broadcast. Channels past the last are zero."""
-    present = channels < PADDED
-    tile = tl.load(basis + rows * PADDED + channels, present, other=0).to(tl.float32)
-    if basis.dtype.element_ty == tl.int8:
-        factors = (basis + PADDED * PADDED).to(tl.pointer_type(tl.bfloat16))
-        tile *= tl.load(factors + rows).to(tl.float32)
-        tile *= tl.load(factors + PADDED + channels, present, other=0.0).to(tl.float32)
-    return tile
 
 
 @triton.jit
@@ -87,20 +62,16 @@ def load_words(page: tl.tensor, plan: tl.tensor, books: tl.tuple, PIECES: tl.con
 
 
 @triton.jit
-def load_scales(page: tl.tensor, used: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
-    """[PAGE] in float32, and zero in the slots past `used`."""
-    slots = tl.arange(0, PAGE)
-    words = page.to(tl.pointer_type(tl.uint16)) + PIECE.scale_row * PAGE + slots
-    if PIECE.is_polar:
+def load_scales(page: tl.tensor, PIECE: tl.constexpr, COUNT: tl.constexpr = 1) -> tl.tensor:
+    """[PAGE, 1] in float32, or as broadcast over so many queries."""
+    words = page.to(tl.pointer_type(tl.uint16)) + PIECE.scale_row * PAGE + tl.arange(0, PAGE)[:, None]
+    if PIECE.bits == 0:
+        bits = even.load_scale_bits(page, COUNT)
+    elif PIECE.is_polar:
         bits = tl.load(words).to(tl.uint32) | tl.load(words + PAGE).to(tl.uint32) << 16
     else:
         bits = tl.load(words).to(tl.uint32) << 16
-    return tl.where(slots < used, bits.to(tl.float32, bitcast=True), 0.0)
-
-
-@triton.jit
-def _half(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    return (words >> (16 * HALF)).to(tl.uint16).to(tl.float16, bitcast=True)
+    return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -130,7 +101,7 @@ def _coordinate(
     else:
         # Under this exponent the bits read as (2^(10 - PLACE) + code) / 2^shift: no conversion needed.
         codes |= (books.exponent * (25 - PLACE - PIECE.shift)).to(tl.uint32)
-        t = _half(codes, HALF) - tl.full((), (2 ** (10 - PLACE) + (2**BITS - 1) / 2) / 2**PIECE.shift, tl.float16)
+        t = half(codes, HALF) - tl.full((), (2 ** (10 - PLACE) + (2**BITS - 1) / 2) / 2**PIECE.shift, tl.float16)
         return tl.fma(t, tl.abs(t), t)
 
 
@@ -149,70 +120,15 @@ def _coordinates(
 
 
 @triton.jit
-def _even_codes(
-    window: tl.tuple, J: tl.constexpr, STEP: tl.constexpr, COUNT: tl.constexpr, HALF: tl.constexpr
-) -> tl.tensor:
-    """`_coordinates` for the COUNT codes in a window."""
-    if STEP == COUNT:
-        words, lift, bits, mask, one = window
-        # A code moves left or right by its width, which a 64-bit shift does in one instruction.
-        moved = (words.to(tl.uint64) << (lift - J * bits).to(tl.uint64) >> 32).to(tl.uint32)
-        return _half((moved & mask) | one, HALF)
-    else:
-        return tl.join(
-            _even_codes(window, J, 2 * STEP, COUNT, HALF), _even_codes(window, J + STEP, 2 * STEP, COUNT, HALF)
-        )
-
-
-@triton.jit
-def _even_levels(
-    page: tl.tensor, plan: tl.tensor, books: tl.tuple, PIECE: tl.constexpr, MOST_BITS: tl.constexpr
-) -> tl.tensor:
-    """Levels plus `EVEN_BIAS`, for any widths up to so many bits. It takes no branch, and no arithmetic on floats."""
-    COUNT: tl.constexpr = 16 // MOST_BITS
-    entries = plan + 4 * (tl.arange(0, PIECE.chunks) + PIECE.column // CHUNK)
-    bits = tl.load(entries + PLAN_BITS).to(tl.uint32)[None, :, None]
-    row = tl.load(entries + PLAN_ROW)[None, :, None]
-    page -= tl.load(plan + PLAN_SCALE_ROW) * PAIRS  # from the head's scales back to the start
-
-    # A *window* is a half word with COUNT codes, from the row that they start in and the next.
-    start = tl.arange(0, CHUNK // COUNT)[:, None, None] * COUNT * bits
-    sources = page + tl.arange(0, PAIRS)[None, None, :] + (row + (start >> 4).to(tl.int32)).to(tl.int64) * PAIRS
-    words, place, lift = tl.load(sources), start & 15, 42 - bits
-    if MOST_BITS <= 2:  # no window spans two rows
-        lift -= place
-    else:
-        is_low = (tl.full((), 0xFFFF, tl.uint32) >> place) * BOTH
-        high = tl.load(sources + PAIRS) << (16 - place)
-        words = high ^ (((words >> place) ^ high) & is_low)
-
-    # At the top of the mantissa of 1, with half a step below it, a code reads as 1.5 plus its level.
-    half_step = tl.full((), 512 * BOTH, tl.uint32) >> bits
-    mask, one = tl.full((), 1024 * BOTH, tl.uint32) - 2 * half_step, half_step + (books.exponent * 15).to(tl.uint32)
-    window = (words, lift, bits, mask, one)
-    pairs = tl.join(_even_codes(window, 0, 1, COUNT, 0), _even_codes(window, 0, 1, COUNT, 1))
-    pairs = tl.permute(tl.reshape(pairs, (CHUNK // COUNT, words.shape[1], PAIRS, COUNT, 2)), (1, 0, 3, 2, 4))
-    # A sum of one term emits nothing. It hides the joins, for which `tl.dot` would shuffle registers.
-    return tl.sum(tl.reshape(pairs, (PIECE.chunks * CHUNK, PAGE, 1)), 2)
-
-
-@triton.jit
-def levels(tiles: tl.tuple, books: tl.tuple, PIECE: tl.constexpr, MOST_BITS: tl.constexpr = 8) -> tl.tensor:
+def levels(tiles: tl.tuple, books: tl.tuple, PIECE: tl.constexpr) -> tl.tensor:
     """A piece's levels over its gain: [chunks * CHUNK, PAGE] in fp16."""
-    if PIECE.bits == 0:
-        return _even_levels(tiles[0], tiles[1], books, PIECE, MOST_BITS)
-    elif PIECE.is_polar and PIECE.shift == 0:
+    if PIECE.is_polar and PIECE.shift == 0:
         return tiles[0]
     else:
         # The token pair is joined last, so that it stays in the register it was loaded into.
         pairs = tl.join(_coordinates(tiles, books, PIECE, 0, 1, 0), _coordinates(tiles, books, PIECE, 0, 1, 1))
         pairs = tl.permute(tl.reshape(pairs, (tiles[0].shape[0], PAIRS, CHUNK, 2)), (0, 2, 1, 3))
         return tl.reshape(pairs, (PIECE.chunks * CHUNK, PAGE))
-
-
-@triton.jit
-def _product(tile: tl.tensor, other: tl.tensor, total: tl.tensor, BY_TOKEN: tl.constexpr) -> tl.tensor:
-    return tl.dot(tl.trans(tile) if BY_TOKEN else tile, other, total)
 
 
 @triton.jit
@@ -224,14 +140,17 @@ def _add_product(
     That branch also keeps ptxas from loading several pieces at once, and spilling them.
     """
     if PIECE.bits != 0:
-        total = _product(levels(tiles, books, PIECE), other, total, BY_TOKEN)
+        tile = levels(tiles, books, PIECE)
+        total = tl.dot(tl.trans(tile) if BY_TOKEN else tile, other, total)
     else:
-        bias = EVEN_BIAS * tl.sum(other.to(tl.float32), 0)[None, :]
         widest = tl.load(tiles[1] + 4 * (PIECE.column // CHUNK) + PLAN_BITS)
         for i in tl.static_range(1, 4):
             if PIECE.tiers & 2**i:
                 if (widest > (PIECE.tiers & 2 ** (i - 1))) & (widest <= 2**i):
-                    total = _product(levels(tiles, books, PIECE, 2**i), other, total - bias, BY_TOKEN)
+                    if BY_TOKEN:
+                        total = tl.dot(even.key_tile(tiles[0], tiles[1], books, PIECE, 2**i), other, total)
+                    else:
+                        total = tl.dot(even.value_tile(tiles[0], tiles[1], books, PIECE, 2**i), other, total)
     return total
 
 
@@ -248,23 +167,30 @@ def narrow_queries(coded: tl.tuple, PIECES: tl.constexpr) -> tl.tuple:
         largest = tl.maximum(largest, tl.max(tl.abs(coded[i]), 0) * PIECES[i].gain)
     narrow, unit = (), largest / HEADROOM
     for i in tl.static_range(len(PIECES)):
-        narrow += ((coded[i] * (PIECES[i].gain / unit)[None, :]).to(tl.float16),)
+        queries = (coded[i] * (PIECES[i].gain / unit)[None, :]).to(tl.float16)
+        narrow += (even.paired_queries(queries) if PIECES[i].bits == 0 else queries,)
     return narrow, unit
 
 
 @triton.jit
-def score_page(
-    page: tl.tensor, words: tl.tuple, books: tl.tuple, used: tl.tensor, queries: tl.tuple, PIECES: tl.constexpr
-) -> tl.tensor:
-    """The scaled levels times `narrow_queries`: [PAGE, rows]."""
-    zeros = tl.zeros((PAGE, queries[0].shape[1]), tl.float32)
-    scores, products = zeros, zeros
-    for i in tl.static_range(len(PIECES)):
-        products = _add_product(products, words[i], books, queries[i], PIECES[i], True)
-        if i + 1 == len(PIECES) or PIECES[(i + 1) % len(PIECES)].scale_row != PIECES[i].scale_row:
-            scores = tl.fma(products, load_scales(page, used, PIECES[i])[:, None], scores)
-            products = zeros
-    return scores
+def score_page(page: tl.tensor, words: tl.tuple, books: tl.tuple, queries: tl.tuple, PIECES: tl.constexpr) -> tl.tensor:
+    """The scaled levels times `narrow_queries`: [PAGE, rows]. Slots that are not in use may be NaN."""
+    COLUMNS: tl.constexpr = queries[0].shape[1]
+    if PIECES[0].bits == 0:
+        products = tl.zeros((PAIRS, COLUMNS), tl.float32)
+        for i in tl.static_range(len(PIECES)):
+            products -= even.bias_of(queries[i])
+        for i in tl.static_range(len(PIECES)):
+            products = _add_product(products, words[i], books, queries[i], PIECES[i], True)
+        return even.by_token(products) * load_scales(page, PIECES[0], COLUMNS // 2)
+    else:
+        zeros = tl.zeros((PAGE, COLUMNS), tl.float32)
+        scores, products = zeros, zeros
+        for i in tl.static_range(len(PIECES)):
+            products = _add_product(products, words[i], books, queries[i], PIECES[i], True)
+            if i + 1 == len(PIECES) or PIECES[(i + 1) % len(PIECES)].scale_row != PIECES[i].scale_row:
+                scores, products = tl.fma(products, load_scales(page, PIECES[i]), scores), zeros
+        return scores
 
 
 @triton.jit
@@ -272,7 +198,8 @@ def empty_sums(ROWS: tl.constexpr, PIECES: tl.constexpr) -> tl.tuple:
     """The starting `sums` and `unit` of `sum_page`."""
     sums = ()
     for i in tl.static_range(len(PIECES)):
-        sums += (tl.zeros((PIECES[i].chunks * CHUNK, ROWS), tl.float32),)
+        zeros = tl.zeros((PIECES[i].chunks * CHUNK, ROWS), tl.float32)
+        sums += (even.widened(zeros) if PIECES[i].bits == 0 else zeros,)
     return sums, tl.full((), 1e-30, tl.float32)
 
 
@@ -289,14 +216,21 @@ def sum_page(
     PIECES: tl.constexpr,
 ) -> tl.tuple:
     """`sums * decay + scaled levels @ weights`, and its unit."""
-    new_unit = unit
+    new_unit, scales = unit, ()
     for i in tl.static_range(len(PIECES)):
         if i == 0 or PIECES[(i - 1) % len(PIECES)].scale_row != PIECES[i].scale_row:
-            new_unit = tl.maximum(new_unit, tl.max(load_scales(page, used, PIECES[i])) / HEADROOM)
-    decay *= unit / new_unit
-    new_sums = ()
+            own = load_scales(page, PIECES[i], weights.shape[1])
+            if used < PAGE:
+                own = tl.where(tl.arange(0, PAGE)[:, None] < used, own, 0.0)
+            new_unit = tl.maximum(new_unit, tl.max(tl.max(own, 0)) / HEADROOM)
+        scales += (own,)
+    decay, new_sums = (decay * (unit / new_unit))[None, :], ()
     for i in tl.static_range(len(PIECES)):
-        scales = load_scales(page, used, PIECES[i]) * (1 / new_unit)
-        scaled = (weights * scales[:, None]).to(tl.float16)
-        new_sums += (_add_product(sums[i] * decay[None, :], words[i], books, scaled, PIECES[i], False),)
+        scaled = (weights * (1 / new_unit) * scales[i]).to(tl.float16)
+        if PIECES[i].bits == 0:
+            earlier = sums[i] * even.widened(decay) - even.widened(even.bias_of(scaled))
+            scaled = even.ordered_weights(scaled)
+        else:
+            earlier = sums[i] * decay
+        new_sums += (_add_product(earlier, words[i], books, scaled, PIECES[i], False),)
     return new_sums, new_unit

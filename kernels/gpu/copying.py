@@ -5,7 +5,7 @@ import triton.language as tl
 
 from turboquant_hf.format import notes
 from turboquant_hf.kernels.gpu import addressing as at
-from turboquant_hf.kernels.gpu import codes
+from turboquant_hf.kernels.gpu import bases, codes
 from turboquant_hf.kernels.gpu.addressing import END, KEYS, LIMIT, MARKS, OWNER, PAGES, ROW_WORDS, VALUES, Layer
 from turboquant_hf.kernels.gpu.codes import PAGE, Codebooks
 from turboquant_hf.kernels.gpu.launching import Strided
@@ -95,14 +95,12 @@ def dequantize_splits(
     basis, plan, offset = at.frame_of(split, head, WIDTH, PIECES, SIDE)
     channels, columns = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS), ()
     for i in tl.static_range(len(PIECES)):
-        columns += (codes.load_basis(basis, codes.columns_of(PIECES[i])[:, None], channels[None, :], PADDED),)
+        columns += (bases.load_basis(basis, codes.columns_of(PIECES[i])[:, None], channels[None, :], PADDED),)
     columns, unit = codes.narrow_queries(columns, PIECES)
     entries, position, stop = at.pages_of(layer, split)
     while position < stop:
         page, positions = at.codes_of(entries, offset, SIDE), tl.arange(0, PAGE) + position
-        tile = codes.score_page(
-            page, codes.load_words(page, plan, books, PIECES), books, stop - position, columns, PIECES
-        )
+        tile = codes.score_page(page, codes.load_words(page, plan, books, PIECES), books, columns, PIECES)
         mean = tl.load(at.mean_of(entries, head, WIDTH, SIDE) + channels, channels < PADDED, other=0.0)
         tile = tile * unit[None, :] + mean.to(tl.float32)[None, :]
         _store_tokens(

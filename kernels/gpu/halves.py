@@ -35,13 +35,11 @@ def score_splits(
     query_rows = at.vectors_of(queries, call, work, work.mine)
     basis, plan, offset = at.frame_of(split, work.head, SHAPE.key_width, PIECES, KEYS)
     coded, unit = bases.coded_queries(query_rows, basis, PIECES, SHAPE)
-    plain = bases.load_queries(query_rows, tl.arange(0, SHAPE.key_tile), SHAPE.key_width)
+    plain = bases.plain_queries(query_rows, SHAPE)
     entries, position, stop = at.pages_of(layer, split)
     while position < stop:
         page, positions = at.codes_of(entries, offset, KEYS), tl.arange(0, PAGE) + position
-        scores = codes.score_page(
-            page, codes.load_words(page, plan, books, PIECES), books, stop - position, coded, PIECES
-        )
+        scores = codes.score_page(page, codes.load_words(page, plan, books, PIECES), books, coded, PIECES)
         scores = scores * unit[None, :] + bases.mean_logits(entries, work.head, plain, SHAPE)[None, :]
         cells, wanted = _cells(out, call, work, positions, positions < stop)
         tl.store(cells, scores.to(out.data.dtype.element_ty), wanted)

@@ -72,7 +72,9 @@ def _nvidia_listing(compiled: Any) -> _Listing:
         )
     instructions = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?);", text)
     jumps = ((i, re.search(r"\bBRA\b.*0x([0-9a-f]+)", line)) for i, line in enumerate(instructions))
-    loops = [range(int(jump[1], 16) // 16, i + 1) for i, jump in jumps if jump]
+    # Rare paths lie after the kernel's end, and jump back into it.
+    end = max(i for i, line in enumerate(instructions) if "EXIT" in line)
+    loops = [range(int(jump[1], 16) // 16, i + 1) for i, jump in jumps if jump and i < end]
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", text)[0]
     return _Listing(int(registers), int(stack), instructions, loops)
 

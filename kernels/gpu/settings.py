@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
-from triton import cdiv, next_power_of_2
+from triton import cdiv, knobs, next_power_of_2
 
 from turboquant_hf.format import polar
 from turboquant_hf.format.layout import CHUNK, Group, Layout
@@ -66,20 +66,22 @@ class Tiling(NamedTuple):
     tiers: int = 8
 
 
-def tiling(gpu: Gpu, sides: tuple[Side, ...], is_masked: bool, is_many: bool = False) -> Tiling:
+def tiling(gpu: Gpu, sides: tuple[Side, ...], is_masked: bool, queries: int = 8) -> Tiling:
     """For a loop over these sides' pages. A block of 8 is a tensor-core tile's N, and most models' query group."""
     layouts, width = [side.layout for side in sides if side.layout], max(side.width for side in sides)
     if not gpu.has_tensor_cores:
         return Tiling(4, 4, 4)
-    if is_many:
+    if queries > 8:
         return Tiling(8, max(4096 // next_power_of_2(max(width, 128)), 8), 4)
-    if width > 128 or not all(layout.method.has_formula or layout.method.is_allotted for layout in layouts):
+    if any(layout.method.is_allotted for layout in layouts):
+        return Tiling(2, queries, 4, TIERS)
+    if width > 128 or not all(layout.method.has_formula for layout in layouts):
         return Tiling(8, 8, 8, TIERS)
     # Two warps spend the fewest instructions on barriers and reductions, if their registers suffice.
     is_light = not any(layout.sketch for layout in layouts) and sum(layout.rows for layout in layouts) <= 60
     warps = 2 if layouts and is_light and not is_masked else 4
     # At two chunks a warp, each thread loads 16 bytes at a time.
-    return Tiling(warps, 8, 2 * warps, TIERS)
+    return Tiling(warps, 8, 2 * warps)
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,10 @@ def shape(gpu: Gpu, keys: Side, values: Side, tiles: Tiling, dtype: torch.dtype)
         block=tiles.block,
         tokens=32 if 16 * tiles.warps >= max(key_tile, value_tile) else 16,
         has_page_means=bool(keys.layout and keys.layout.method.is_adaptive),
-        precision=gpu.precision(torch.float32),
+        # The interpreter cannot multiply bf16.
+        basis_dtype=tl.bfloat16 if gpu.has_tensor_cores and not knobs.runtime.interpret else tl.float32,
+        basis_channels=64 if gpu.has_tensor_cores else 16,
+        prefetches=0,
         exact_precision=gpu.precision(keys.dtype, values.dtype, dtype),
     )
 

@@ -37,9 +37,7 @@ def score(
     parts, unit = codes.narrow_queries(parts, PIECES)
     while index < stop:
         page, slots = aligned(tl.load(table + index), tl.uint32), tl.arange(0, PAGE)[:, None] + index * PAGE
-        scores = codes.score_page(
-            page, codes.load_words(page, None, books, PIECES), books, tokens - index * PAGE, parts, PIECES
-        )
+        scores = codes.score_page(page, codes.load_words(page, None, books, PIECES), books, parts, PIECES)
         tl.store(out + mine[None, :] * tokens + slots, scores * unit[None, :], slots < tokens)
         index += 1
 
@@ -81,7 +79,7 @@ def unpack(
     page = words.to(tl.pointer_type(tl.uint32)) + index * PAGE_ROWS * PAIRS
     tiles = codes.load_words(page, None, books, PIECES)
     for i in tl.static_range(len(PIECES)):
-        scales = codes.load_scales(page, PAGE, PIECES[i]) * PIECES[i].gain
+        scales = tl.trans(codes.load_scales(page, PIECES[i])) * PIECES[i].gain
         starts = out + (codes.columns_of(PIECES[i]).to(tl.int64) * tl.num_programs(0) + index) * PAGE
-        scaled = codes.levels(tiles[i], books, PIECES[i]).to(tl.float32) * scales[None, :]
+        scaled = codes.levels(tiles[i], books, PIECES[i]).to(tl.float32) * scales
         tl.store(starts[:, None] + tl.arange(0, PAGE)[None, :], scaled)
