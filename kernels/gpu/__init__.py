@@ -143,12 +143,12 @@ class _Kind(NamedTuple):
 
 
 @_once
-def _attending(geometry: Geometry, device: torch.device, kind: _Kind, queries: int) -> tuple[Launcher, Launcher]:
+def _attending(geometry: Geometry, device: torch.device, kind: _Kind, block: int) -> tuple[Launcher, Launcher]:
     gpu, (keys, values) = settings.gpu_of(device), geometry.sides
-    tiles = settings.tiling(gpu, geometry.sides, bool(kind.mask_dtype) or kind.is_ragged or kind.softens, queries)
+    tiles = settings.tiling(gpu, geometry.sides, bool(kind.mask_dtype) or kind.is_ragged or kind.softens, block)
     shape = settings.shape(gpu, keys, values, tiles, kind.dtype)
     own = shape._replace(
-        one_mask_row=kind.one_mask_row, softens=kind.softens, skips=geometry.skip > 0 and queries < _MANY_QUERIES
+        one_mask_row=kind.one_mask_row, softens=kind.softens, skips=geometry.skip > 0 and block < settings.BLOCKS[-1]
     )
     parts = Launcher(
         attention.attend_parts, device, tiles.warps, *(pieces(x.layout, tiles) for x in geometry.sides), own
@@ -167,12 +167,8 @@ def attend(tables: Tables, queries: Queries) -> Tensor:
     kind = (query.dtype, mask_dtype, one_mask_row, starts is not None, softcap > 0, sinks_dtype)
     if not (plan := tables.plans.get(key := (query.shape, tokens, notes, kind))):
         rows = _rows(tables, queries, KEYS)
-        launchers = _attending(
-            tables.geometry,
-            query.device,
-            _Kind(*kind),
-            4 if rows <= 4 else 8 if rows < _MANY_QUERIES else _MANY_QUERIES,
-        )
+        block = settings.BLOCKS[(rows > settings.BLOCKS[0]) + (rows >= _MANY_QUERIES)]
+        launchers = _attending(tables.geometry, query.device, _Kind(*kind), block)
         plan = tables.plans[key] = _Plan(tables, queries, KEYS, launchers)
     out, results = query.new_empty(plan.out_shape), query.new_empty(plan.results, dtype=torch.float32)
     call = plan.plain_call if origin == plan.call.origin else plan.call._replace(origin=origin)
@@ -218,7 +214,7 @@ def weighted_sum(tables: Tables, weights: Queries) -> Tensor:
 
 @_once
 def _dequantizing(side: Side, index: int, device: torch.device) -> tuple[Any, Launcher]:
-    tiles = settings.tiling(settings.gpu_of(device), (side,), is_masked=True, queries=_MANY_QUERIES)
+    tiles = settings.tiling(settings.gpu_of(device), (side,), is_masked=True, block=settings.BLOCKS[-1])
     splits = side.layout and Launcher(
         copying.dequantize_splits, device, tiles.warps, pieces(side.layout, tiles), side.width, index, tiles.block
     )

@@ -202,7 +202,8 @@ def _attend_split(
         key_words = codes.load_words(keys, key_plan, key_books, KEY_PIECES)
         scores = codes.score_page(keys, key_words, key_books, coded, KEY_PIECES)
         scores = scores * query_unit[None, :] + shifts[None, :]
-        if SHAPE.softens or starts is not None or mask is not None or (used < PAGE) | (position <= work.length - work.tokens - asked.call.sliding_window):
+        is_cut = (used < PAGE) | (position <= work.length - work.tokens - asked.call.sliding_window)
+        if is_cut | (SHAPE.softens or starts is not None or mask is not None):
             scores = _seen(scores, positions, positions < stop, asked, starts, mask, SHAPE)
         if SHAPE.prefetches == 2:
             if position + PAGE < stop:

@@ -104,7 +104,7 @@ def _quads(
         # A code moves left or right, which a 64-bit shift does in one instruction.
         pair = (words.to(tl.uint64) << (42 - place).to(tl.uint64) >> 32).to(tl.uint32) & mask | one
         codes += (tl.join(half(pair, 0), half(pair, 1)),)
-    return tl.join(tl.join(codes[0], codes[2]), tl.join(codes[1], codes[3]))
+    return tl.join(tl.join(codes[0], codes[2]), tl.join(codes[1], codes[3]))  # type: ignore[misc]
 
 
 @triton.jit

@@ -17,6 +17,8 @@ from turboquant_hf.kernels.tables import Side
 
 # The widths up to which allotted codes get a decoder of their own, in a step, which is bound by decoding.
 TIERS = 2 | 4 | 8
+# Queries a program: most models' query group, a tensor-core tile's N, and as many as registers allow.
+BLOCKS = (4, 8, 16)
 # A split pays for two changes of basis, which read as much as four pages.
 _FEWEST_PAGES = 4
 # Programs of two warps that a multiprocessor has registers for, and the waves of them that keep the last one short.
@@ -66,18 +68,17 @@ class Tiling(NamedTuple):
     tiers: int = 8
 
 
-def tiling(gpu: Gpu, sides: tuple[Side, ...], is_masked: bool, queries: int = 8) -> Tiling:
-    """For a loop over these sides' pages. A block of 8 is a tensor-core tile's N, and most models' query group."""
+def tiling(gpu: Gpu, sides: tuple[Side, ...], is_masked: bool, block: int = 8) -> Tiling:
+    """For a loop over these sides' pages, and one of the `BLOCKS`. It has the fewest warps whose registers suffice."""
     layouts, width = [side.layout for side in sides if side.layout], max(side.width for side in sides)
     if not gpu.has_tensor_cores:
-        return Tiling(4, 4, 4)
-    if queries > 8:
-        return Tiling(8, max(4096 // next_power_of_2(max(width, 128)), 8), 4)
+        return Tiling(8, 4, 2)
+    if block > 8:
+        return Tiling(8, block if width <= 128 else 8, 2)
     if any(layout.method.is_allotted for layout in layouts):
-        return Tiling(2, queries, 4, TIERS)
+        return Tiling(2, block, 4, TIERS) if width <= 128 else Tiling(4, block, 8, TIERS)
     if width > 128 or not all(layout.method.has_formula for layout in layouts):
-        return Tiling(8, 8, 8, TIERS)
-    # Two warps spend the fewest instructions on barriers and reductions, if their registers suffice.
+        return Tiling(8, 8, 8)
     is_light = not any(layout.sketch for layout in layouts) and sum(layout.rows for layout in layouts) <= 60
     warps = 2 if layouts and is_light and not is_masked else 4
     # At two chunks a warp, each thread loads 16 bytes at a time.
