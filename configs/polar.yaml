@@ -1,4 +1,4 @@
-# A radius and 3-bit angles, with error signs for keys. It attends through the PyTorch reference.
+# A radius and 3-bit angles, with error signs for keys.
 extends: paper
 method: polar
 key_signs: error

@@ -1,3 +1,3 @@
-# 3.4x smaller than bf16.
+# 3.5x smaller than bf16.
 extends: default
 bits: 4.125

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from turboquant_hf.eval import bench_models, bench_ops, bench_real, plots, timing
+from turboquant_hf.eval import bench_models, bench_ops, bench_real, bench_serving, plots, timing
 from turboquant_hf.eval.runs import Row, Run, markdown
 from turboquant_hf.selftest import check_kernels
 
@@ -20,6 +20,9 @@ _COLUMNS = {
     "ms": ".4g",
     "spread": ".0%",
     "gb_per_s": ".1f",
+    "requests": "",
+    "tokens_per_s": ".1f",
+    "first_token_s": ".1f",
     "speedup": ".2f",
     "prefill_peak_bytes": "",
     "peak_bytes": "",
@@ -34,6 +37,9 @@ def _work(args: Namespace, suites: list[str], device: torch.device) -> list[tupl
     for suite in suites:
         if suite in _PROCESSES:
             work.append((suite, *bench_models.fresh_process_case(suite, device, args.quick)))
+            continue
+        if suite == "serving":
+            work.append((suite, *bench_serving.case(device, args.quick)))
             continue
         if suite == "real":
             cases, rounds = bench_real.cases(args.model, args.text, device, args.quick), 31

@@ -45,7 +45,7 @@ def shape_for(device: torch.device) -> str:
 
 
 @cache
-def _model(shape: str, device: torch.device) -> Any:
+def random_model(shape: str, device: torch.device) -> Any:
     config = LlamaConfig(
         **dict(zip(_FIELDS, SHAPES[shape], strict=True)),
         max_position_embeddings=2**18,
@@ -64,7 +64,7 @@ def _decode(
     device: torch.device, context: int, batch: int, new: int, recipes: list[str], variant: str = ""
 ) -> list[Entry]:
     """Caches start full of random vectors, which take as long to read as real ones."""
-    model = _model(shape_for(device), device)
+    model = random_model(shape_for(device), device)
     config, settings = model.config, dict[str, Any](_SEARCHES.get(variant, {}))
     tokens = torch.randint(config.vocab_size, (batch, context + 1), device=device)
     if variant == "speculation":
@@ -107,7 +107,7 @@ def _decode(
 
 
 def _prefill(device: torch.device, context: int, chunk: int | None) -> list[Entry]:
-    model = _model(shape_for(device), device)
+    model = random_model(shape_for(device), device)
     tokens = torch.randint(model.config.vocab_size, (1, context), device=device)
 
     def prepare(name: str) -> Callable[[], object]:
@@ -147,7 +147,7 @@ def _peaks(name: str, device: torch.device, context: int) -> Row:
     A chunked prefill peaks in its last chunk. That one goes through the model, and those before it
     straight into the cache, which spares a CPU half an hour of attention.
     """
-    model, process, done = _model("cache-heavy", device), psutil.Process(), threading.Event()
+    model, process, done = random_model("cache-heavy", device), psutil.Process(), threading.Event()
     tokens = torch.randint(model.config.vocab_size, (1, context + 1), device=device)
     used = partial(torch.cuda.memory_allocated, device) if device.type == "cuda" else lambda: process.memory_info().rss
     peaks, start = [0], used()
@@ -173,7 +173,7 @@ def _peaks(name: str, device: torch.device, context: int) -> Row:
 
 def _first_tokens(name: str, device: torch.device) -> Row:
     """From a loaded model to the fourth token after a prompt that is packed."""
-    model = _model(shape_for(device), device)
+    model = random_model(shape_for(device), device)
     tokens, start = torch.randint(model.config.vocab_size, (1, 1024), device=device), time.perf_counter()
     _generate(model, tokens, inputs.contender(name, model.config).make(), 4)
     return {"contender": name, "ms": 1e3 * (time.perf_counter() - start)}

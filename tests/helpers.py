@@ -119,6 +119,14 @@ def python(*args, **environment):
     return done.stdout
 
 
+def two_ranks(script, folder):
+    """The output of a script that is given a folder with `tiny_model()` in it."""
+    tiny_model().save_pretrained(folder)
+    (folder / "run.py").write_text(script)
+    options = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return python("-m", "torch.distributed.run", *options, folder / "run.py", folder)
+
+
 def rows(cache, layer=0):
     return cache.layers[layer].sequences.rows
 

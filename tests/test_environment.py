@@ -21,6 +21,7 @@ from helpers import (
     random_tokens,
     tiny_config,
     tiny_model,
+    two_ranks,
 )
 from transformers import AutoModelForCausalLM
 
@@ -345,14 +346,4 @@ def test_device_map(tmp_path):
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="two CPU processes stand in for two devices")
 def test_tensor_parallelism(tmp_path):
-    tiny_model().save_pretrained(tmp_path)
-    (tmp_path / "run.py").write_text(TENSOR_PARALLEL)
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-    ]
-    assert python(*launcher, tmp_path / "run.py", tmp_path).count("rank passed") == 2
+    assert two_ranks(TENSOR_PARALLEL, tmp_path).count("rank passed") == 2

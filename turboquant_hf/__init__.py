@@ -11,6 +11,7 @@ from turboquant_hf.vectors import PackedVectors, TurboQuant, TurboQuantConfig, T
 
 if TYPE_CHECKING:
     from turboquant_hf.hf.cache import TurboQuantCache
+    from turboquant_hf.hf.enabling import disable, enable
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,6 +23,8 @@ __all__ = [
     "TurboQuantConfig",
     "TurboQuantKVCache",
     "build_lloyd_max_codebook",
+    "disable",
+    "enable",
     "generate_rotation_matrix",
     "run_self_test",
 ]
@@ -29,6 +32,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Importing transformers takes seconds, which users of plain vectors need not wait for.
-    if name == "TurboQuantCache":
-        return import_module("turboquant_hf.hf.cache").TurboQuantCache
+    if module := {"TurboQuantCache": "cache", "enable": "enabling", "disable": "enabling"}.get(name):
+        return getattr(import_module(f"turboquant_hf.hf.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

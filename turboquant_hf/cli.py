@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import ByteSize, TypeAdapter
 from tabulate import tabulate
 
+from turboquant_hf import __version__
+from turboquant_hf.recipe import Recipe, describe, presets
 from turboquant_hf.selftest import check_kernels, run_self_test
 
 _DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,6 +30,7 @@ _SUITES = (
     "startup",
     "host",
     "real",
+    "serving",
 )
 
 
@@ -39,6 +43,10 @@ def _positive(kind: Callable[[str], Any]) -> Callable[[str], Any]:
     return positive_number
 
 
+def _bytes(text: str) -> int:
+    return int(TypeAdapter(ByteSize).validate_python(text))
+
+
 def _device(text: str) -> str:
     try:
         torch.empty(0, device=text)
@@ -49,6 +57,7 @@ def _device(text: str) -> str:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("turboquant-hf", description="A packed KV cache for Hugging Face transformers.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     count, prose = _positive(int), "for that model to read; Python's manual if left out"
 
@@ -78,12 +87,26 @@ def _parser() -> argparse.ArgumentParser:
 
     def compares(sub: Any, name: str) -> None:
         choices = "auto, a preset, a recipe file, exact, fp8, quanto-4, quanto-2, hqq-4 or hqq-3; repeatable"
-        sub.add_argument("--cache", action="append", help=choices)
+        sub.add_argument("--recipe", "--cache", dest="cache", metavar="RECIPE", action="append", help=choices)
         sub.add_argument("--output", type=Path, default=Path("runs") / name, help="the run's folder")
 
     sub = command("demo", "find a fact in a long text, with the plain cache and with ours", "fast", _DEMO_MODEL)
     sub.add_argument("--tokens", type=count, help="the text's length; 4096 if the model allows")
     sub.add_argument("--recipe", default="auto", help="a preset or a recipe file")
+
+    commands.add_parser("presets", help="list the presets")
+
+    sub = commands.add_parser("plan", help="what fits in some memory, from a model's config alone")
+    sub.add_argument("model", help="a hub name or a folder")
+    sub.add_argument("--memory", type=_positive(_bytes), required=True, help="such as 24GiB")
+    sub.add_argument("--cache-only", action="store_true", help="that memory is all for the cache, and none for weights")
+    sub.add_argument("--recipe", action="append", help="a preset or a recipe file; repeatable; all presets if left out")
+    sub.add_argument("--tokens", type=count, help="the context to find the largest batch for; the model's if left out")
+    sub.add_argument("--batch", type=count, default=1, help="the batch to find the longest context for")
+
+    summary = "an OpenAI-compatible server; takes a model and any option of `transformers serve`"
+    sub = commands.add_parser("serve", help=summary, add_help=False, allow_abbrev=False)
+    sub.add_argument("--recipe", default="default")
 
     command("selftest", "check this device's kernels against the reference, and the method against theory")
 
@@ -114,7 +137,9 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--output", type=Path, help="the recipe file; named after the model if left out")
 
     sub = command("bench", "check the kernels, then time them beside the baselines")
-    sub.add_argument("--suite", action="append", choices=_SUITES, help="repeatable; all but host and real if left out")
+    sub.add_argument(
+        "--suite", action="append", choices=_SUITES, help="repeatable; all but host, real and serving if left out"
+    )
     sub.add_argument("--model", default=_DEMO_MODEL, help="whose keys and queries the real suite reads")
     sub.add_argument("--text", type=Path, help=prose)
     sub.add_argument("--quick", action="store_true", help="fewer cases and shorter timings")
@@ -142,16 +167,34 @@ def _selftest(args: argparse.Namespace) -> None:
     print(f"The kernels on {args.device} agree with the reference.")
 
 
+def _presets(args: argparse.Namespace) -> None:
+    print(tabulate([(name, describe(name)) for name in presets()], tablefmt="plain"))
+
+
+def _serve(args: argparse.Namespace) -> None:
+    recipe = Recipe.load(args.recipe)
+    try:
+        import_module("turboquant_hf.hf.serving").check_release()
+        for needed in ("fastapi", "uvicorn", "openai"):
+            import_module(needed)
+        import_module("turboquant_hf.hf.serving.server").serve(recipe, args.others)
+    except RuntimeError as error:  # as which the server reports a model that it cannot load
+        raise ValueError(error) from None
+
+
 def main(argv: list[str] | None = None) -> None:
-    args = _parser().parse_args(argv)
+    args, others = (parser := _parser()).parse_known_args(argv)
+    if others and args.command != "serve":
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
     if args.command == "demo":
         # Before transformers is imported, which takes seconds.
         print(f"Loading {args.model}", file=sys.stderr)
-    module = "kernel_report" if args.command == "kernels" else args.command
+    own, args.others = {"selftest": _selftest, "presets": _presets, "serve": _serve}.get(args.command), others
+    module, extra = {"kernels": "kernel_report"}.get(args.command, args.command), "serve" if own is _serve else "eval"
     try:
-        (_selftest if module == "selftest" else import_module(f"turboquant_hf.eval.{module}").main)(args)
+        (own or import_module(f"turboquant_hf.eval.{module}").main)(args)
     except ModuleNotFoundError as error:
-        sys.exit(f"turboquant-hf {args.command}: {error}; install this package with its [eval] extra")
+        sys.exit(f"turboquant-hf {args.command}: {error}; install this package with its [{extra}] extra")
     except (ValueError, OSError) as error:
         sys.exit(f"turboquant-hf {args.command}: {' '.join(str(error).split())}")
     except KeyboardInterrupt:

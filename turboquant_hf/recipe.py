@@ -187,6 +187,11 @@ def presets() -> list[str]:
     return sorted(path.stem for path in CONFIGS.glob("*.yaml"))
 
 
+def describe(preset: str) -> str:
+    """The comment that its file begins with."""
+    return _shipped()[preset].read_text("utf-8").partition("\n")[0].removeprefix("# ")
+
+
 def _read(path: Path) -> Any:
     try:
         return read_yaml(path)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedConfig, StaticCache, cache_utils
 
-from turboquant_hf.hf import callers, compiled, replay, report, saving
+from turboquant_hf.hf import callers, compiled, estimating, prefixes, replay, report, saving
 from turboquant_hf.hf.layer import PackedHybridLayer, PackedLayer
 from turboquant_hf.hf.model import ModelFacts, may_cross_attend
 from turboquant_hf.policy import allotting
@@ -50,6 +50,7 @@ class TurboQuantCache(Cache):
         self.model = ModelFacts(config)
         self.recipe = Recipe.load("default" if recipe is None else recipe)
         self._max_cache_len = max_cache_len
+        self._ids: Tensor | None = None  # of the tokens that were saved or loaded
         self._opener: tuple[int, int] | None = None  # the layer that the last call began, and its caller's id
         offloading = offloading and torch.cuda.is_available()  # without a GPU everything is on the CPU already
 
@@ -192,9 +193,74 @@ class TurboQuantCache(Cache):
         """A table: each layer's tokens packed and exact, its bytes, and the path its attention last took."""
         return report.render(self.recipe.name, self.layer_reports())
 
-    def save(self, path: "str | os.PathLike[str]") -> None:
-        """Write one safetensors file. Whatever was at `path` stays until the new file is whole."""
-        saving.save(path, self.layers, self.model, self.recipe, self._max_cache_len)
+    @classmethod
+    def estimate(
+        cls,
+        config: PreTrainedConfig,
+        tokens: int,
+        batch: int = 1,
+        recipe: "str | os.PathLike[str] | Recipe | None" = None,
+        dtype: torch.dtype = torch.bfloat16,
+        *,
+        new_tokens: int = 0,
+    ) -> int:
+        """The most bytes held after so many tokens of ordinary text, in one prompt or in chunks of 256 or more.
+
+        With `new_tokens`, it is the most at any step of generating so many more. No weights are read.
+        """
+        for name, count, least in (("tokens", tokens, 0), ("batch", batch, 1), ("new_tokens", new_tokens, 0)):
+            if not isinstance(count, int) or count < least:
+                raise ValueError(f"{name} must be a whole number of at least {least}, not {count!r}")
+        cache = cls(config, recipe)
+        shapes = estimating.layer_shapes(cache.model, dtype)
+        return batch * estimating.Estimate(cache.layers, shapes).nbytes(tokens, new_tokens)
+
+    def _text_layers(self) -> list[PackedLayer]:
+        layers = (layer for index, layer in enumerate(self.layers) if index not in self.model.cross_layers)
+        return [layer for layer in layers if isinstance(layer, PackedLayer)]
+
+    def _held_ids(self, ids: Any) -> Tensor:
+        if self.model.whole_config.is_encoder_decoder:
+            raise ValueError("an encoder-decoder's cache depends on more than its token ids, and so takes none")
+        held = [layer.sequences for layer in self._text_layers() if layer.sequences and layer.length]
+        return prefixes.held_ids(ids, *(len(held[0].rows), held[0].length) if held else (len(prefixes.as_rows(ids)), 0))
+
+    def _remember(self, ids: Tensor) -> None:
+        self._ids = ids
+        for layer in self._text_layers():
+            layer.unchanged = layer.length
+
+    def keep_prefix(self, new_ids: Any) -> int:
+        """Crop to the tokens that `new_ids` share with the ids that were saved, and return how many those are.
+
+        At least the last of `new_ids` stays uncached. If a layer cannot go back that far, the cache is reset.
+        """
+        if self._ids is None:
+            raise ValueError("this cache does not know its tokens' ids: save it with save(path, input_ids=...)")
+        layers, shared = self._text_layers(), prefixes.shared_length(self._ids, prefixes.as_rows(new_ids), self.model)
+        for layer in layers:
+            layer.settle()
+        length = min(shared, min((layer.unchanged for layer in layers if layer.length), default=0))
+        if length and (extra := int(self.get_seq_length()) - length):
+            if all(type(layer) is PackedLayer for layer in self.layers) and all(x.can_crop(length) for x in layers):
+                self.crop(-extra)
+            else:
+                length = 0
+        if not length:
+            self.reset()
+        return length
+
+    def save(self, path: "str | os.PathLike[str]", input_ids: Any = None) -> None:
+        """Write one safetensors file. Whatever was at `path` stays until the new file is whole.
+
+        With `input_ids`, the ids of the tokens held, the file holds the text too, and `keep_prefix` can be used.
+        """
+        for layer in self._text_layers():
+            layer.settle()
+        ids = None if input_ids is None else self._held_ids(input_ids)
+        saving.save(path, self.layers, self.model, self.recipe, self._max_cache_len, ids)
+        if ids is not None:
+            self._remember(ids)
 
     @classmethod
     def load(
@@ -209,6 +275,8 @@ class TurboQuantCache(Cache):
         with saving.opened(path, ModelFacts(config), torch.device(device)) as saved:
             cache = cls(config, saved.recipe, max_cache_len=saved.max_cache_len, offloading=offloading)
             saved.restore(cache.layers)
+            if saved.input_ids is not None:
+                cache._remember(cache._held_ids(saved.input_ids))
         return cache
 
 

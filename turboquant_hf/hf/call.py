@@ -10,6 +10,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from turboquant_hf.format.layout import KEYS, VALUES
 from turboquant_hf.format.notes import SEEN
+from turboquant_hf.hf.lazy import Manner
 from turboquant_hf.kernels.tables import Queries, Tables
 from turboquant_hf.policy.queries import Observation
 from turboquant_hf.policy.schedule import STEP_TOKENS
@@ -55,7 +56,7 @@ class Call:
     Kernels note what a step's queries saw. Any other call ends in an `Observation`, from which its layer is packed.
     """
 
-    is_first = is_observed = False
+    is_first = is_observed = is_served = False
     own: tuple[Tensor, ...] = ()  # a first call's keys and values
     tracked: tuple[Tensor, ...] = ()  # the same, of any call, if they need gradients
     query: Tensor | None = None  # for the observation
@@ -80,6 +81,10 @@ class Call:
     @property
     def presumes_mask(self) -> bool:
         return self.is_padded and self.layer.model.attention is None
+
+    @property
+    def fuses(self) -> bool:
+        return not self.is_first
 
     @property
     def is_current(self) -> bool:
@@ -168,7 +173,8 @@ class Call:
                 marks = look().marks(self.tokens)
         layer.finish(Observation(self.tokens, query, scale, marks))
 
-    def attend(self, query: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+    def attend(self, query: Tensor, mask: Tensor | None, manner: Manner) -> Tensor:
+        scale, causal, softcap, sinks = manner
         mask, notes = None if mask is None else self._narrow(mask), self._shows(query)
         if self.is_first:
             keys, values = self.own
@@ -187,12 +193,19 @@ class Call:
                     self.origin - origin
                 )
 
-            def run(query: Tensor, mask: Tensor | None) -> tuple[Tensor, str]:
-                queries = Queries(query, self.tokens, origin, size, scale, mask, None, notes)
+            def run(query: Tensor, mask: Tensor | None, sinks: Tensor | None) -> tuple[Tensor, str]:
+                queries = Queries(query, self.tokens, origin, size, scale, mask, None, notes, softcap, sinks)
                 return attention.attend(self.backend, self.tables, queries)
 
-            out = self._run(run, query, mask)
+            out = self._run(run, query, mask, sinks)
         self._end(scale, None if mask is None else lambda: Sight.from_mask(mask), mask is None or causal)
+        return out
+
+    def attend_first(self, run: Callable[..., Any], size: int, query: Tensor, mask: Tensor | None, scale: float) -> Any:
+        """`run` is the model's own attention, over so many keys and values. The mask need only show the padding."""
+        self._shows(query)
+        out = run(*(self._widen(x, 2, size) for x in self.own))
+        self._end(scale, None if mask is None else lambda: Sight.from_mask(mask[..., : self.tokens]), mask is None)
         return out
 
     def product(self, left: Tensor, side: int, size: int) -> Tensor:
@@ -231,17 +244,18 @@ class Call:
 class Step(Call):
     """A few tokens after others. At small batch a GPU waits for this code, so the usual case takes a straight path."""
 
-    def attend(self, query: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+    def attend(self, query: Tensor, mask: Tensor | None, manner: Manner) -> Tensor:
+        scale, causal, softcap, sinks = manner
         sequences, tables = self.sequences, self._tables
         is_wrapped = torch.is_grad_enabled() or torch.is_autocast_enabled(sequences.device_type)
         is_usual = self.tokens == 1 and self.is_current and sequences.settings.has_queries
         if is_wrapped or causal or not (is_usual and tables and attention.is_direct(tables, query)):
-            return super().attend(query, mask, scale, causal)
+            return super().attend(query, mask, manner)
         origin, size = self.origin, self.size
         if self.is_padded:
             origin, size = 0, (self.layer.max_cache_len or 0) if mask is None else mask.shape[3]
         notes, self.is_observed, self.layer.path = not self.is_observed, True, attention.direct_route(self.backend)
-        return self.backend.attend(tables, Queries(query, 1, origin, size, scale, mask, None, notes))
+        return self.backend.attend(tables, Queries(query, 1, origin, size, scale, mask, None, notes, softcap, sinks))
 
 
 class Prompt(Call):

@@ -19,7 +19,7 @@ from torch._guards import CompileContext
 from turboquant_hf.format.layout import KEYS, VALUES
 from turboquant_hf.hf import replay
 from turboquant_hf.hf.call import eager_scale, query_group
-from turboquant_hf.hf.lazy import Source, StandIn
+from turboquant_hf.hf.lazy import Manner, Source, StandIn
 from turboquant_hf.kernels.backend import Backend, backend_for
 from turboquant_hf.kernels.tables import Extent, Geometry, Queries, Tables
 from turboquant_hf.policy.schedule import STEP_TOKENS
@@ -97,12 +97,14 @@ def _read(
     size: int,
     scale: float,
     notes: bool,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     backend, tables = _opened(table, lengths, reserve, geometry, extent)
     with torch.autocast(table.device.type, enabled=False):
         if left is None:
             return attention.dequantize(backend, tables, side or KEYS, 0, size, is_full=False)
-        queries = Queries(left, tokens, 0, size, scale, mask, None, notes)
+        queries = Queries(left, tokens, 0, size, scale, mask, None, notes, softcap, sinks)
         out, _ = (
             attention.attend(backend, tables, queries)
             if side is None
@@ -144,7 +146,7 @@ def _prompt(
         return first.new_empty(shape)
     call = layer.traced_call
     if action == "attend":
-        out = call.attend(first, second, scale, bool(choice))
+        out = call.attend(first, second, Manner(scale, bool(choice)))
     else:
         out = call.product(first.clone(), choice, size) if action == "product" else call.dense(choice, shape, dtype)
     if call.is_observed and not layer.is_sliding:
@@ -165,7 +167,7 @@ def _autocast(query: Tensor) -> Tensor:
 class TracedStep:
     """A `lazy.Source` that records replayable operators."""
 
-    presumes_mask = False  # the prompt has checked
+    fuses, is_served, presumes_mask = True, False, False  # the prompt has checked the last
 
     def __init__(self, layer: "PackedLayer", keys: Tensor, values: Tensor) -> None:
         sequences = layer.sequences
@@ -186,12 +188,13 @@ class TracedStep:
         notes, self.is_noted = not self.is_noted and query_group(query, self.heads, self.tokens) > 0, True
         return notes
 
-    def attend(self, query: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+    def attend(self, query: Tensor, mask: Tensor | None, manner: Manner) -> Tensor:
         size = (self.layer.max_cache_len or 0) if mask is None else mask.shape[3]
+        scale, causal, softcap, sinks = manner
         if causal:
             mask = torch.ones(1, 1, query.shape[2], size, dtype=torch.bool, device=query.device).tril()
-        self.layer.path = ("fused" if self.is_fused else "packed, in steps") + self.route
-        return _read(*self.state, None, _autocast(query), mask, self.tokens, size, scale, self._notes(query))
+        self.layer.path, notes = ("fused" if self.is_fused else "packed, in steps") + self.route, self._notes(query)
+        return _read(*self.state, None, _autocast(query), mask, self.tokens, size, scale, notes, softcap, sinks)
 
     def product(self, left: Tensor, side: int, size: int) -> Tensor:
         self.layer.path, notes = "packed, in steps" + self.route, side == KEYS and self._notes(left)
@@ -207,7 +210,7 @@ class TracedStep:
 class TracedPrompt:
     """A `lazy.Source` that records calls to the layer's own `Call`."""
 
-    presumes_mask = False
+    fuses = is_served = presumes_mask = False
 
     def __init__(self, layer: "PackedLayer", keys: Tensor, values: Tensor) -> None:
         self.state, self.value_width = (layer.handle, _lengths(layer)), values.shape[3]
@@ -216,9 +219,9 @@ class TracedPrompt:
     def filled(self, size: int) -> bool:
         return False
 
-    def attend(self, query: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+    def attend(self, query: Tensor, mask: Tensor | None, manner: Manner) -> Tensor:
         query, shape = _autocast(query), [*query.shape[:3], self.value_width]
-        return _prompt(*self.state, "attend", query, mask, scale, int(causal), 0, shape, query.dtype)
+        return _prompt(*self.state, "attend", query, mask, manner.scale, int(manner.causal), 0, shape, query.dtype)
 
     def product(self, left: Tensor, side: int, size: int) -> Tensor:
         left, shape = _autocast(left), [*left.shape[:3], size if side == KEYS else self.value_width]

@@ -63,6 +63,7 @@ class PackedLayer(CacheLayerMixin):
         self.assigned: dict[int, Tensor | None] = {}  # by side: what a user has set, until the other side follows
         self.open_call: Observation | None = None  # what to finish a call with, if it shows no more
         self.traced_call: Call | None = None
+        self.unchanged = 0  # the tokens that have stayed as they were since the cache was told their ids
         self._accepted: tuple[Any, ...] = ()
         self.counter.fill_(0)
 
@@ -318,11 +319,14 @@ class PackedLayer(CacheLayerMixin):
             self.sequences.check_crop([length] * len(self.sequences.rows))
         return length
 
+    def can_crop(self, length: int) -> bool:
+        return not self.sequences or self.sequences.oldest <= self.sequences.settings.visible_from(length)
+
     def crop(self, tokens_to_remove: int) -> None:
         if not (length := self.length_after_crop(tokens_to_remove)) or not self.sequences:
             return self.forget()
         if length < self.length:
-            self.traced_call = None
+            self.traced_call, self.unchanged = None, min(self.unchanged, length)
             self.sequences.crop([length] * len(self.sequences.rows))
         if self.record_past:
             self.sequences.set_horizon(length)
@@ -331,7 +335,7 @@ class PackedLayer(CacheLayerMixin):
         self.settle()
         if self.sequences:
             self.traced_call, self._accepted = None, ()  # the call would keep the old rows alive
-            rows = torch.arange(len(self.sequences.rows), device=_CPU)
+            self.unchanged, rows = 0, torch.arange(len(self.sequences.rows), device=_CPU)
             self.sequences.select(rows[indices.cpu() if isinstance(indices, Tensor) else indices].tolist())
 
     def reorder_cache(self, beam_idx: Tensor) -> None:

@@ -5,7 +5,7 @@ They follow the few views that attention code takes (`repeat_kv`, a transpose), 
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -20,6 +20,15 @@ _wrapper: Any = Tensor._make_wrapper_subclass
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
+class Manner(NamedTuple):
+    """Of attention. `tables.Queries` explains the last two."""
+
+    scale: float
+    causal: bool
+    softcap: float = 0.0
+    sinks: Tensor | None = None
+
+
 class Source(Protocol):
     """One layer's tokens as of one `update()`. `size` is the token count that the model was told."""
 
@@ -27,10 +36,18 @@ class Source(Protocol):
     def presumes_mask(self) -> bool:
         """Whether the size is `max_cache_len`, though the config does not say that attention can mask the rest."""
 
+    @property
+    def fuses(self) -> bool:
+        """Whether `attend` runs the packed kernels, and so takes a softcap and sinks."""
+
+    @property
+    def is_served(self) -> bool:
+        """Whether the tokens are several requests', which it tells apart with no mask."""
+
     def filled(self, size: int) -> bool:
         """Whether the first `size` tokens are all that there are."""
 
-    def attend(self, query: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor: ...
+    def attend(self, query: Tensor, mask: Tensor | None, manner: Manner) -> Tensor: ...
 
     def product(self, left: Tensor, side: int, size: int) -> Tensor:
         """`left @ keys.mT` or `left @ values`."""
@@ -122,7 +139,7 @@ class StandIn:
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is scaled_dot_product_attention:
-            if (result := _attention(*args, **kwargs)) is not None:
+            if (result := packed_attention(*args, **kwargs)) is not None:
                 return result
         elif func in _PRODUCTS and not kwargs and _is_attention_product(*args):
             return args[1].step.product(args[0], args[1].side, args[1].stored[2])
@@ -144,7 +161,7 @@ def _is_attention_product(left: Any, right: Any) -> bool:
     return left.shape[3] == right.shape[2] and right.shape[1] in (1, left.shape[1])
 
 
-def _attention(
+def packed_attention(
     query: Any,
     key: Any,
     value: Any,
@@ -153,6 +170,8 @@ def _attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor | None:
     """SDPA by way of the step, or None if this is not plain attention over one step's keys and values."""
     if not (isinstance(key, StandIn) and isinstance(value, StandIn)) or key.step is not value.step or dropout_p:
@@ -174,7 +193,7 @@ def _attention(
         mask_rows, mask_heads, mask_queries, _ = attn_mask.shape
         if mask_rows not in (1, rows) or mask_heads not in (1, query_heads) or mask_queries not in (1, shape[2]):
             return None
-    return key.step.attend(query, attn_mask, width**-0.5 if scale is None else scale, is_causal)
+    return key.step.attend(query, attn_mask, Manner(width**-0.5 if scale is None else scale, is_causal, softcap, sinks))
 
 
 class LazyTensor(StandIn, Tensor):  # type: ignore[misc]
@@ -218,7 +237,7 @@ class LazyTensor(StandIn, Tensor):  # type: ignore[misc]
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is scaled_dot_product_attention:  # first, since a decode step should pay for nothing else
-            result = _attention(*args, **(kwargs or {}))
+            result = packed_attention(*args, **(kwargs or {}))
             return _on_dense(func, args, kwargs or {}) if result is None else result
         refuse_writes(cls, func, args, kwargs or {})
         name = getattr(func, "__name__", "")

@@ -46,7 +46,8 @@ def may_cross_attend(config: PreTrainedConfig) -> bool:
 
 class ModelFacts:
     def __init__(self, config: PreTrainedConfig) -> None:
-        text = config.get_text_config(decoder=True)
+        self.whole_config, text = config, config.get_text_config(decoder=True)
+        self.is_routed = False  # the model is enabled, so any attention of its own comes to us
         # A flat encoder-decoder's `text` is a copy, which would not follow a change of attention.
         self.config = text if any(text is getattr(config, name, None) for name in config.sub_configs) else config
         if text.is_encoder_decoder and text is self.config:  # one nested in another model
@@ -82,7 +83,7 @@ class ModelFacts:
     @property
     def shows_queries(self) -> bool:
         """Whether attention goes through operations that a stand-in can catch."""
-        return self.attention in ("sdpa", "eager", None)
+        return self.attention in ("sdpa", "eager", None) or self.is_routed
 
     @property
     def takes_masks(self) -> bool:

@@ -16,6 +16,7 @@ from turboquant_hf.storage.sequences import Sequences
 
 # A model makes its masks `max_cache_len` wide. A file may ask for this much, or for the model's whole context.
 _LONGEST_RESERVE = 2**20
+INPUT_IDS = "input_ids"
 
 
 class SavedCache:
@@ -35,6 +36,9 @@ class SavedCache:
         text = (entry for index, entry in enumerate(header.layers) if index not in model.cross_layers)
         self.length = max((entry.length for entry in text if isinstance(entry, AttentionLayer)), default=0)
         require(not asked or self.length <= asked, f"a length of {self.length} is past its max_cache_len of {asked}")
+        self.input_ids = (
+            self.read(INPUT_IDS, "int64", SOME, self.length).clone() if INPUT_IDS in self.read.unread else None
+        )
         longest = max(_LONGEST_RESERVE, model.fields.get("max_position_embeddings") or 0)
         self.max_cache_len = asked if asked and asked <= longest else None
 

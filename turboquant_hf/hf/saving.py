@@ -17,7 +17,7 @@ from transformers.cache_utils import LinearAttentionLayer
 from turboquant_hf.hf.layer import PackedLayer
 from turboquant_hf.hf.model import ModelFacts
 from turboquant_hf.hf.report import held_tensors
-from turboquant_hf.hf.restoring import SavedCache
+from turboquant_hf.hf.restoring import INPUT_IDS, SavedCache
 from turboquant_hf.recipe import Recipe
 from turboquant_hf.storage.pool import bookkeeping
 from turboquant_hf.storage.saved import format_1, format_2
@@ -64,11 +64,16 @@ def _replacing(path: Path) -> Iterator[Path]:
 
 
 def save(
-    path: "str | os.PathLike[str]", layers: list[Any], model: ModelFacts, recipe: Recipe, max_cache_len: int | None
+    path: "str | os.PathLike[str]",
+    layers: list[Any],
+    model: ModelFacts,
+    recipe: Recipe,
+    max_cache_len: int | None,
+    input_ids: Tensor | None,
 ) -> None:
     header: dict[str, Any] = {"model": model.identity, "max_cache_len": max_cache_len, "layers": []}
     header["recipe"] = {**recipe.settings(), "name": recipe.name}
-    tensors: dict[str, Tensor] = {}
+    tensors = {} if input_ids is None else {INPUT_IDS: input_ids}
     for index, layer in enumerate(layers):
         own: dict[str, Tensor] = {}
         header["layers"].append(_describe_layer(layer, own))

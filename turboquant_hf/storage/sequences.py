@@ -78,6 +78,11 @@ class Sequences:
         return any(row.history.runs for row in self.rows)
 
     @property
+    def oldest(self) -> int:
+        """The first position that every row still holds."""
+        return max(self.settings.oldest, *(row.oldest for row in self.rows))
+
+    @property
     def skipped_share(self) -> float:
         """Of the pages that fused attention has met since the layer was empty. It waits for the device."""
         met, skipped = self._counts.tolist()
@@ -96,13 +101,13 @@ class Sequences:
         heads = max(form.heads for form in self.forms)
         return torch.tensor([[length] * heads for length in self.lengths], device="cpu")
 
-    def _split_pages(self, tokens: int = 1) -> int:
-        head_pages = self.forms[KEYS].heads * sum(row.history.pages for row in self.rows)
+    def _split_pages(self, rows: Sequence[Row], tokens: int = 1) -> int:
+        head_pages = self.forms[KEYS].heads * sum(row.history.pages for row in rows)
         return self.backend.split_pages(self.device, head_pages, tokens)
 
     def tables_for(self, rows: Sequence[Row], lengths: Tensor, tokens: int = 1) -> Tables:
         with bookkeeping(self.device):
-            table, extent = table_of(rows, self.geometry, self._counts, self._split_pages(tokens), ENDLESS)
+            table, extent = table_of(rows, self.geometry, self._counts, self._split_pages(rows, tokens), ENDLESS)
             memory = memory_of(rows, self.geometry, self.device)
             return Tables(
                 torch.from_numpy(table).to(self.device, non_blocking=True),
@@ -144,7 +149,7 @@ class Sequences:
             layer._tables = None
             layer._schedule()
             if layer.fixed:
-                limits = (layer._split_pages(), layer.settings.max_length or 0)
+                limits = (layer._split_pages(layer.rows), layer.settings.max_length or 0)
                 tables[layer.fixed] = reserving.new_table(
                     layer.fixed, layer.rows, layer._counts, layer.backend, *limits
                 )
@@ -194,6 +199,11 @@ class Sequences:
     def needs_upkeep(self, tokens: int) -> bool:
         """Before so many more tokens in each row."""
         return self.length >= self._due or self.length + tokens > self._limit
+
+    @property
+    def due(self) -> int:
+        """The length at which a step of one token next needs upkeep."""
+        return min(self._due, self._limit)
 
     def log_size(self, tally: Tally, capacity: int, is_packed: bool = True) -> int:
         settings = self.settings
@@ -306,6 +316,12 @@ class Sequences:
         write(blocks, [row.tail.block.tensor for row in rows])
         return [row._replace(tail=row.tail._replace(block=block)) for row, block in zip(rows, blocks, strict=True)]
 
+    def share(self, other: "Sequences") -> None:
+        """Hold the same tokens as a growing layer of this geometry, in the same pages."""
+        self.pool, other.pool.is_shared = other.pool, True
+        with bookkeeping(self.device):
+            self._replace_rows(self._forked(other.rows), other.lengths)
+
     def select(self, indices: Sequence[int]) -> None:
         """Keep, repeat or reorder rows."""
         rows, lengths, firsts = [self.rows[i] for i in indices], self.lengths, dict[int, int]()
@@ -400,10 +416,8 @@ class Sequences:
         twin = type(self)(copy.deepcopy(self.settings, memo), self.geometry, self.device)
         if self.settings.max_length:
             twin.fill(self.contents(self.device), self.device)
-            return twin
-        twin.pool, self.pool.is_shared = self.pool, True
-        with bookkeeping(self.device):
-            twin._replace_rows(twin._forked(self.rows), self.lengths)
+        else:
+            twin.share(self)
         return twin
 
     def __getstate__(self) -> tuple[Any, ...]:

@@ -1,0 +1,187 @@
+"""Who holds how many bytes: requests, and the prefixes that they share.
+
+A prompt is taken in *blocks* of a fixed size, and packed after each. So what is stored at a block's end depends on the
+tokens up to there and on no others, and any request that begins with those may start from it.
+
+Bytes are counted by their bounds and not as they fall, so that all ranks of a parallel model admit the same requests.
+"""
+
+import hashlib
+from array import array
+from bisect import bisect_right
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import accumulate
+
+from turboquant_hf.format.layout import PAGE, pages_for
+from turboquant_hf.kernels.tables import ENDLESS
+from turboquant_hf.storage.bounds import Bounds
+from turboquant_hf.storage.sequences import Sequences
+
+
+@dataclass(eq=False)
+class Prefix:
+    """The pages that one block has added to its parent's. They count once, for as long as anything holds them."""
+
+    parent: "Prefix | None"
+    length: int
+    nbytes: int  # its parents' included
+    holders: int = 0
+    layers: dict[int, Sequences] = field(default_factory=dict)  # as they were at its end, while it is remembered
+
+    @property
+    def own_bytes(self) -> int:
+        return self.nbytes - (self.parent.nbytes if self.parent else 0)
+
+
+@dataclass(eq=False)
+class Claim:
+    """A request's."""
+
+    prompt_length: int
+    digests: list[bytes]  # of the prompt up to each block's end
+    nbytes: int = 0  # its prefix's included; 0 until it is admitted
+    prefix: Prefix | None = None
+
+    @property
+    def own_bytes(self) -> int:
+        return self.nbytes - (self.prefix.nbytes if self.prefix else 0)
+
+
+class Memory:
+    def __init__(self, capacity: int, layers: Sequence[Bounds], block: int, shares: bool) -> None:
+        self.capacity, self.layers, self.block = capacity, layers, block
+        # A sliding layer drops pages that a prefix would have to keep.
+        self.shares = shares and all(layer.settings.sliding_window == ENDLESS for layer in layers)
+        self.claims: dict[str, Claim] = {}
+        self.remembered: OrderedDict[bytes, Prefix] = OrderedDict()
+        self.used = 0
+        self._awaited = Counter[bytes]()  # by requests that have not started
+        self._bytes_for_pages = lru_cache(2**12)(self._most_bytes)
+        self.longest = bisect_right(range(1, ENDLESS), capacity, key=self.bytes_for)
+
+    def _most_bytes(self, pages: int) -> int:
+        """Until its first fit, a request has up to a page of room."""
+        ends = ((layer, min((pages + 1) * PAGE, max(pages * PAGE, layer.first_fit - 1))) for layer in self.layers)
+        return sum(layer.while_decoding(0, end) for layer, end in ends)
+
+    def bytes_for(self, length: int) -> int:
+        return self._bytes_for_pages(pages_for(length))
+
+    def _tails(self, prefix: Prefix) -> int:
+        return sum(layer.tail(prefix.length, is_decoding=prefix.length < 2 * PAGE) for layer in self.layers)
+
+    @property
+    def claimed(self) -> int:
+        """What requests hold. The rest of `used` is given up when it is needed."""
+        held: set[Prefix] = set()
+        for claim in self.claims.values():
+            prefix = claim.prefix
+            while prefix and prefix not in held:
+                held.add(prefix)
+                prefix = prefix.parent
+        return sum(claim.own_bytes for claim in self.claims.values()) + sum(prefix.own_bytes for prefix in held)
+
+    def _hold(self, prefix: Prefix | None, change: int) -> None:
+        while prefix:
+            prefix.holders += change
+            if prefix.holders != (change > 0):
+                return
+            self.used, prefix = self.used + change * prefix.own_bytes, prefix.parent
+
+    def _rebase(self, claim: Claim, prefix: Prefix | None) -> None:
+        self._hold(prefix, 1)
+        self._hold(claim.prefix, -1)
+        self.used -= claim.own_bytes
+        claim.prefix = prefix
+        self.used += claim.own_bytes
+
+    def _forget(self, digest: bytes) -> None:
+        prefix = self.remembered.pop(digest)
+        self.used, prefix.layers = self.used - self._tails(prefix), {}
+        self._hold(prefix, -1)
+
+    def _make_room(self, nbytes: int, spares: set[bytes] | Counter[bytes]) -> bool:
+        """By forgetting prefixes: those that nobody waits for first, and of those the least recently used."""
+        if self.used + nbytes > self.capacity:
+            for digest in sorted(self.remembered, key=self._awaited.__contains__):
+                if digest not in spares and self.used + nbytes > self.capacity:
+                    self._forget(digest)
+        return self.used + nbytes <= self.capacity
+
+    def expect(self, name: str, prompt: Sequence[int]) -> None:
+        """A prompt's last token is always computed, for its logits."""
+        ends = range(self.block, len(prompt) * self.shares, self.block)
+        blocks = (array("q", prompt[end - self.block : end]).tobytes() for end in ends)
+        _, *digests = accumulate(blocks, lambda past, new: hashlib.sha256(past + new).digest(), initial=b"")
+        self.claims[name] = Claim(len(prompt), digests)
+        self._awaited.update(digests)
+
+    def missing(self, name: str, length: int) -> int:
+        claim = self.claims[name]
+        return max(self.bytes_for(max(length, claim.prompt_length)) - claim.nbytes, 0)
+
+    def grow(self, name: str, length: int) -> bool:
+        """Claim room for so many tokens, and for the whole prompt at once. Returns whether there is any."""
+        claim, missing = self.claims[name], self.missing(name, length)
+        if missing and (self.used + missing > self.capacity < self.claimed + missing):
+            return False
+        self._make_room(missing, set())
+        if not claim.nbytes:
+            self._awaited -= Counter(claim.digests)
+        claim.nbytes, self.used = claim.nbytes + missing, self.used + missing
+        return True
+
+    def start_from_prefix(self, name: str) -> dict[int, Sequences]:
+        """Admit a request after its longest known prefix, if there is one and room for the rest. Gives its layers."""
+        claim = self.claims[name]
+        if claim.nbytes or not (digest := next((x for x in claim.digests[::-1] if x in self.remembered), None)):
+            return {}
+        self.remembered.move_to_end(digest)
+        prefix = self.remembered[digest]
+        claim.nbytes, self.used, layers = prefix.nbytes, self.used + prefix.nbytes, prefix.layers
+        self._rebase(claim, prefix)
+        if self.grow(name, 0):
+            self._awaited -= Counter(claim.digests)
+            return layers
+        self._rebase(claim, None)
+        claim.nbytes, self.used = 0, self.used - claim.nbytes
+        return {}
+
+    def end_block(self, name: str, length: int) -> dict[int, Sequences] | None:
+        """The layers of a prefix that a request is about to complete: to fill if missing, or else to share."""
+        claim, (blocks, rest) = self.claims[name], divmod(length, self.block)
+        if rest or not 0 < blocks <= len(claim.digests):
+            return None
+        if not (prefix := self.remembered.get(digest := claim.digests[blocks - 1])):
+            prefix = Prefix(claim.prefix, length, sum(layer.history(length) for layer in self.layers))
+            if not self._make_room(self._tails(prefix), set() if digest in self._awaited else self._awaited):
+                return None
+            self.remembered[digest], self.used = prefix, self.used + self._tails(prefix)
+            self._hold(prefix, 1)
+        self._rebase(claim, prefix)
+        return prefix.layers
+
+    def fork(self, name: str, child: str) -> bool:
+        parent = self.claims[name]
+        if self.claimed + parent.own_bytes > self.capacity:
+            return False
+        self._make_room(parent.own_bytes, set())
+        self.claims[child], self.used = Claim(parent.prompt_length, [], parent.nbytes), self.used + parent.nbytes
+        self._rebase(self.claims[child], parent.prefix)
+        return True
+
+    def free(self, name: str) -> None:
+        if claim := self.claims.pop(name, None):
+            self._rebase(claim, None)
+            self.used -= claim.nbytes
+            if not claim.nbytes:
+                self._awaited -= Counter(claim.digests)
+
+    def clear(self) -> None:
+        for name in [*self.claims]:
+            self.free(name)
+        for digest in [*self.remembered]:
+            self._forget(digest)

@@ -1,0 +1,100 @@
+"""The most bytes that one row holds in one layer, for text that brings no refits but those of growth."""
+
+import math
+from typing import NamedTuple
+
+from turboquant_hf.format.allotted import Record
+from turboquant_hf.format.layout import KEYS, PAGE, Layout, pages_for
+from turboquant_hf.kernels.tables import ENDLESS, PAGE_WORDS, ROW_WORDS, SPLIT_WORDS, Geometry
+from turboquant_hf.policy import schedule
+from turboquant_hf.policy.refitting import GROWTH
+from turboquant_hf.storage.pool import ROW_BYTES
+from turboquant_hf.storage.settings import Settings
+from turboquant_hf.storage.tails import Form, TailShape
+
+
+def _whole_rows(nbytes: int) -> int:
+    return -(-nbytes // ROW_BYTES) * ROW_BYTES
+
+
+def has_own_basis(layout: Layout) -> bool:
+    """For each head and segment. Otherwise the whole cache shares one."""
+    return layout.method.is_allotted or layout.method.is_adaptive or len(layout.method.rotated_chunks(layout)) > 1
+
+
+def basis_bytes(layout: Layout) -> tuple[int, int]:
+    """Of the parts of one head's `Basis`."""
+    matrix = sum(Record.sizes(layout.padded)) if layout.method.is_allotted else 2 * layout.columns * layout.padded
+    return matrix, 4 * layout.padded
+
+
+class Bounds(NamedTuple):
+    settings: Settings
+    geometry: Geometry
+
+    @property
+    def first_fit(self) -> int:
+        width = max(side.width for side in self.geometry.sides)
+        return schedule.packing_length(self.settings.recipe, width, 0) if self.geometry.layouts else ENDLESS
+
+    @property
+    def _is_adaptive(self) -> bool:
+        return any(layout.method.is_adaptive for layout in self.geometry.layouts)
+
+    def _page(self) -> int:
+        total, settings = 8 * (PAGE_WORDS + SPLIT_WORDS), self.settings
+        for side, (heads, _, _, layout) in enumerate(self.geometry.sides):
+            if layout:
+                bits = (
+                    settings.recipe.mean_bits + settings.extra_key_bits * (side == KEYS)
+                ) * layout.method.is_allotted
+                total += math.ceil(heads * (layout.rows + bits * len(layout.bits)) * ROW_BYTES)
+                total += _whole_rows(2 * heads * layout.padded) * layout.method.is_adaptive
+        return total
+
+    def _segment(self) -> int:
+        total = 0
+        for heads, _, _, layout in self.geometry.sides:
+            if layout and not layout.method.is_adaptive:
+                total += _whole_rows(2 * heads * layout.padded)
+            if layout and has_own_basis(layout):
+                total += sum(_whole_rows(heads * part) for part in basis_bytes(layout))
+        return total
+
+    def history(self, length: int) -> int:
+        """Of pages and segments. Fits come soonest, and so are most, when tokens come one at a time."""
+        if length < self.first_fit:
+            return 0
+        window, end = self.settings.sliding_window, schedule.packing_end(self.settings.recipe, length)
+        segments, fitted_on = 1, self.first_fit
+        while self._is_adaptive and (fitted_on := GROWTH * fitted_on + 1) <= end:
+            segments += 1
+        # A window reaches over one fit at most, but for the earliest, which come faster.
+        segments = min(segments, 2) if length > GROWTH * window // 2 else segments
+        return min(end // PAGE, pages_for(window) + 1) * self._page() + segments * self._segment()
+
+    def tail(self, length: int, is_decoding: bool) -> int:
+        """After a long prompt, or else with the room and the queries that steps need."""
+        recipe, window, is_packed = self.settings.recipe, self.settings.sliding_window, length >= self.first_fit
+        forms = tuple(Form(*side[:3], bool(side.layout)) for side in self.geometry.sides)
+        exact = min(length, window + schedule.slack(window, is_fixed=False))
+        capacities = [exact + schedule.slack(exact, is_fixed=False)] * 2
+        for side in (side for side, form in enumerate(forms) if form.packs):
+            recent = length - schedule.packing_end(recipe, length) + schedule.slack(0, is_fixed=False)
+            room = recipe.window + PAGE if is_decoding else min(recent, recipe.window + PAGE)
+            capacities[side] = room if is_packed else length + schedule.slack_before_packing(length)
+        log_size = schedule.log_size(recipe, self._is_adaptive, length + PAGE, -math.inf if is_decoding else math.inf)
+        if self._is_adaptive and not is_packed:
+            log_size = schedule.first_log_size(recipe, max(form.width for form in forms), max(capacities))
+        shape = TailShape(
+            forms, tuple(capacities), self.settings.pins(length) * is_packed, log_size * bool(self.geometry.layouts)
+        )
+        return 2 * shape.spec[0][0] + 8 * (ROW_WORDS + forms[KEYS].heads + 2)
+
+    def after_prompt(self, length: int) -> int:
+        return self.history(length) + self.tail(length, is_decoding=False)
+
+    def while_decoding(self, start: int, length: int) -> int:
+        """At any length between these two. A row is larger just before its first fit than after."""
+        before = self.tail(min(length, self.first_fit - 1), is_decoding=True) if start < self.first_fit else 0
+        return max(before, self.history(length) + self.tail(length, is_decoding=True))
