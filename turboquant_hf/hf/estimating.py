@@ -34,10 +34,10 @@ def layer_shapes(model: ModelFacts, dtype: torch.dtype) -> list[LayerShape]:
             "the size of a cache with cross-attention depends on the encoder's input, and is not estimated"
         )
     config, caches = type(model.decoder).from_dict(model.decoder.to_dict()), list[Any]()
-    config.pad_token_id = None  # or some models would look for it among the ids
     try:
         with torch.device("meta"), torch.no_grad():
             decoder = AutoModel.from_config(config, attn_implementation="eager", dtype=dtype).eval()
+            decoder.warn_if_padding_and_no_attention_mask = lambda *_: None  # which reads the ids
             for module in decoder.modules():
                 if type(module).__name__.endswith("Experts"):  # whose routing depends on data
                     module.forward = lambda states, *_, **__: states
