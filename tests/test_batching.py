@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from helpers import DEVICE, FINE, random_tokens, tiny_model, two_ranks
-from test_families import build
+from test_families import build, phi
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from turboquant_hf import Recipe, enable
@@ -236,6 +236,39 @@ def test_what_cannot_be_batched_is_refused_at_once(family, recipe, cause):
     enable(model := build(family), recipe)
     with pytest.raises(ValueError, match=cause):
         model.generate_batch([[3, 4]])
+
+
+def test_an_empty_prompt_and_a_name_in_use_fail_alone():
+    loop = Loop(model := tiny_model())
+    loop.add("a", prompt(40))
+    loop.step()
+    loop.add("a", prompt(50, 1))
+    loop.add("empty", [])
+    loop.step()
+    assert "under way" in loop.outputs.pop("a").error and "no tokens" in loop.outputs.pop("empty").error
+    check(model, [loop.finish()["a"]], 4)
+
+
+def test_autocast_and_a_changed_dtype_spoil_nothing():
+    enable(model := tiny_model(), FINE)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        outputs = model.generate_batch([prompt(40)], max_new_tokens=4, persistent_manager=True, **configs())
+    check(model, outputs.values(), 4)
+    [output] = model.bfloat16().generate_batch([prompt(40)], max_new_tokens=4).values()
+    assert "has changed" in output.error
+
+
+def test_small_batches_starve_no_prompt_and_count_their_prefixes():
+    loop = Loop(tiny_model(num_hidden_layers=1), "default", max_batch_tokens=32)
+    for index in range(150):
+        loop.add(str(index), prompt(400 if index == 30 else 1, index), 25)
+        loop.step()
+        assert loop.held_bytes() <= loop.cache.memory.used
+    assert "30" in loop.outputs
+
+
+def test_no_request_reaches_where_rope_would_change_for_all():
+    assert Loop(phi()).cache.max_single_request_tokens == 400
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="two CPU processes stand in for two devices")

@@ -388,8 +388,8 @@ def test_retrieval_scores_the_answers_alone_and_sizes_are_in_bf16_terms(folder, 
     assert 0 < rows["extreme"]["kl_se"] < rows["extreme"]["kl_mean"]
     assert rows["exact"]["smaller_here"] == rows["exact"]["smaller_at_32768"] == pytest.approx(1, rel=1e-3)
 
-    for column, length, chunk in (("smaller_here", 1023, 896), ("smaller_at_32768", 32768, 1024)):
-        cache, vectors = TurboQuantCache(config, "extreme"), torch.randn(1, 2, length, 32).bfloat16()
-        for part in vectors.split(chunk, 2):
+    for column, chunks in (("smaller_here", [896, *[8] * 15, 7]), ("smaller_at_32768", [1024] * 32)):
+        cache, vectors = TurboQuantCache(config, "extreme"), torch.randn(1, 2, sum(chunks), 32).bfloat16()
+        for part in vectors.split(chunks, 2):
             cache.update(part, part, 0)
         assert rows["extreme"][column] == pytest.approx(2 * vectors.nbytes / cache.nbytes, rel=0.06)

@@ -10,7 +10,7 @@ from turboquant_hf.recipe import Recipe
 
 # A call of at most so many tokens is a step, which the device can take alone. A longer one is a prompt.
 STEP_TOKENS = 16
-# After a prompt of so many, a tail is given room for steps only once they come.
+# A prompt of so many brings all the queries that a fit needs.
 LONG_PROMPT = 256
 # Packing begins at four tokens a channel, within these bounds. Any sooner, a basis would cost more
 # bytes than packing saves, and rest on too few tokens.

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from turboquant_hf.format.allotted import Record
 from turboquant_hf.format.layout import KEYS, PAGE, Layout, pages_for
+from turboquant_hf.format.notes import LOG_SPACING
 from turboquant_hf.kernels.tables import ENDLESS, PAGE_WORDS, ROW_WORDS, SPLIT_WORDS, Geometry
 from turboquant_hf.policy import schedule
 from turboquant_hf.policy.refitting import GROWTH
@@ -61,17 +62,21 @@ class Bounds(NamedTuple):
                 total += sum(_whole_rows(heads * part) for part in basis_bytes(layout))
         return total
 
-    def history(self, length: int) -> int:
-        """Of pages and segments. Fits come soonest, and so are most, when tokens come one at a time."""
-        if length < self.first_fit:
-            return 0
-        window, end = self.settings.sliding_window, schedule.packing_end(self.settings.recipe, length)
-        segments, fitted_on = 1, self.first_fit
+    def _segments(self, length: int, ahead: int = 0) -> int:
+        """Once `ahead` more tokens are packed. Fits come soonest, and so are most, when tokens come one at a time."""
+        segments, fitted_on, end = 1, self.first_fit, schedule.packing_end(self.settings.recipe, length) + ahead
         while self._is_adaptive and (fitted_on := GROWTH * fitted_on + 1) <= end:
             segments += 1
         # A window reaches over one fit at most, but for the earliest, which come faster.
-        segments = min(segments, 2) if length > GROWTH * window // 2 else segments
-        return min(end // PAGE, pages_for(window) + 1) * self._page() + segments * self._segment()
+        return min(segments, 2) if length > 2 * self.settings.sliding_window else segments
+
+    def history(self, length: int) -> int:
+        """Of pages and segments."""
+        if length < self.first_fit:
+            return 0
+        recipe, window = self.settings.recipe, self.settings.sliding_window
+        pages = min(schedule.packing_end(recipe, length) // PAGE, pages_for(window - recipe.window) + 1)
+        return pages * self._page() + self._segments(length) * self._segment()
 
     def tail(self, length: int, is_decoding: bool) -> int:
         """After a long prompt, or else with the room and the queries that steps need."""
@@ -91,10 +96,21 @@ class Bounds(NamedTuple):
         )
         return 2 * shape.spec[0][0] + 8 * (ROW_WORDS + forms[KEYS].heads + 2)
 
+    def _late_queries(self, length: int) -> int:
+        """A short last chunk's are kept when a fit is near. Unless the earliest is, such a row has a segment fewer."""
+        if length < self.first_fit or not self._is_adaptive:
+            return 0
+        heads, width, *_ = self.geometry.sides[KEYS]
+        log, segments = 2 * heads * width * (schedule.LONG_PROMPT // LOG_SPACING + 1), self._segments(length)
+        if segments < self._segments(length, LOG_SPACING * schedule.FIT_QUERIES + self.settings.recipe.window + PAGE):
+            return log
+        return max(log - self._segment(), 0) * (segments > 1)
+
     def after_prompt(self, length: int) -> int:
-        return self.history(length) + self.tail(length, is_decoding=False)
+        return self.history(length) + self.tail(length, is_decoding=False) + self._late_queries(length)
 
     def while_decoding(self, start: int, length: int) -> int:
         """At any length between these two. A row is larger just before its first fit than after."""
         before = self.tail(min(length, self.first_fit - 1), is_decoding=True) if start < self.first_fit else 0
-        return max(before, self.history(length) + self.tail(length, is_decoding=True))
+        fullest = min(length, max(start, 2 * self.settings.sliding_window))
+        return max(before, max(map(self.history, (fullest, length))) + self.tail(length, is_decoding=True))

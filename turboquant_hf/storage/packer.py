@@ -119,10 +119,12 @@ class Packer(Batch):
 
         old, capacity = self.tails.shape, self.layer.settings.recipe.window + PAGE
         log_size = max(self.layer.log_size(plan.tally, capacity) for plan in plans)
-        if self.prompt_tokens >= schedule.LONG_PROMPT and not self.layer.fixed:
-            # No step may follow, and a further prompt brings its own queries.
+        if self.prompt_tokens > schedule.STEP_TOKENS and not self.layer.fixed:
+            # No step may follow, and a further long prompt brings its own queries.
             capacity = min(capacity, self.length - self.end + schedule.slack(0, is_fixed=False))
-            log_size = min(log_size, schedule.PIN_QUERIES)
+            log_size = min(
+                log_size, max(schedule.PIN_QUERIES, old.log_size * (self.prompt_tokens < schedule.LONG_PROMPT))
+            )
         capacities = tuple(capacity if form.packs else x for form, x in zip(old.forms, old.capacities, strict=True))
         starts = tuple(self.end if form.packs else x for form, x in zip(old.forms, self.tails.starts, strict=True))
         shape = old._replace(capacities=capacities, pins=pins.positions.shape[2], log_size=log_size)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from turboquant_hf.format.layout import PAGE
+from turboquant_hf.format.notes import LOG_SPACING
 from turboquant_hf.policy import schedule
 from turboquant_hf.policy.queries import Observation
 from turboquant_hf.storage.batches import Batch, Job, batches
@@ -23,9 +25,13 @@ def _wanted(job: Job, tokens: int) -> tuple[TailShape, tuple[int, ...]]:
     needed_from = layer.settings.needed_from(job.length)
     reserve = layer.pool.reserve
     is_out_of_reach = reserve and row.tail.block.slab is not reserve and not layer.backend.FOLLOWS_ADDRESSES
+    # No step may follow a prompt, so it gets just the room that it needs.
+    is_lean = tokens > schedule.STEP_TOKENS and bool(row.history.runs) and not layer.fixed
     for side, form in enumerate(shape.forms):
         start = starts[side] if form.packs else max(starts[side], needed_from)
         capacity = layer.capacity(side, job.length + tokens - start, bool(row.history.runs))
+        if is_lean and form.packs:
+            capacity = min(capacity, job.length + tokens - start + schedule.slack(0, is_fixed=False))
         spare = schedule.slack(min(capacity, layer.settings.sliding_window), bool(layer.fixed))
         is_short = job.length + tokens > starts[side] + capacities[side]
         is_wasteful = start - starts[side] > spare or capacities[side] > capacity + spare + schedule.STEP_TOKENS
@@ -34,7 +40,12 @@ def _wanted(job: Job, tokens: int) -> tuple[TailShape, tuple[int, ...]]:
     if (tuple(capacities), tuple(starts)) == (shape.capacities, row.tail.starts):
         return shape, row.tail.starts
     resized = shape._replace(capacities=tuple(capacities))
-    return resized._replace(log_size=layer.log_size(row.tally, resized.marks, bool(row.history.runs))), tuple(starts)
+    log_size = layer.log_size(
+        row.tally, max(resized.marks, (layer.settings.recipe.window + PAGE) * is_lean), bool(row.history.runs)
+    )
+    if is_lean:
+        log_size = min(log_size, shape.log_size + tokens // LOG_SPACING + 1)
+    return resized._replace(log_size=log_size), tuple(starts)
 
 
 def _tidy(layers: Sequence[Sequences], tokens: int | Sequence[int]) -> None:

@@ -60,6 +60,7 @@ class Steps:
 class Batch:
     def __init__(self, pieces: Sequence[Piece], steps: Steps) -> None:
         self.steps, self.blocks = steps, [piece for piece in pieces if not piece.is_step]
+        self.request = pieces[0].request  # any one
         steps.prepare(stepping := [piece for piece in pieces if piece.is_step])
         self.places = [piece.tokens.start for piece in stepping]
         for piece in self.blocks:

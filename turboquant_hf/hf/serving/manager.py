@@ -21,6 +21,7 @@ from turboquant_hf.hf.running import forward
 from turboquant_hf.hf.serving.memory import Memory
 from turboquant_hf.hf.serving.paged import PackedPagedCache
 from turboquant_hf.hf.serving.requests import Request
+from turboquant_hf.kernels.tables import ENDLESS
 from turboquant_hf.recipe import Recipe
 from turboquant_hf.storage.bounds import Bounds
 from turboquant_hf.storage.sequences import Sequences
@@ -44,6 +45,7 @@ def _scheduler_type(base: Any) -> Any:
         def schedule_batch(self, token_budget: int, cache_budget: int) -> Any:
             # New requests wait for an active one to finish, which none will if all have been cancelled.
             self.block_new_requests &= bool(self.active_requests)
+            self.cache.admits = True
             return super().schedule_batch(token_budget, cache_budget)
 
         def _schedule_request(self, state: Any, request_tokens: list[int], token_budget: int, *args: Any) -> None:
@@ -57,7 +59,8 @@ def _scheduler_type(base: Any) -> Any:
 @torch.no_grad()
 def _probe(model: Any, tokens: int) -> list[Any]:
     """A plain cache's layers after so many, which show this rank's heads and each layer's device."""
-    forward(model, torch.zeros(1, tokens, dtype=torch.long, device=model.device), cache := DynamicCache())
+    with torch.autocast(model.device.type, enabled=False):  # as in the manager's thread
+        forward(model, torch.zeros(1, tokens, dtype=torch.long, device=model.device), cache := DynamicCache())
     return cache.layers
 
 
@@ -77,6 +80,15 @@ def _layers(model: Any, recipe: Recipe) -> tuple[list[Bounds], list[torch.device
     if not all(layer.geometry.is_even for layer in found):
         raise ValueError("continuous batching needs a recipe that packs both keys and values, or neither")
     return found, [plain.keys.device for plain in probed]
+
+
+def _longest(model: Any) -> int:
+    """Past this, RoPE would change with a pass's longest request, and so one request would change another's keys."""
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return rope["original_max_position_embeddings"]
+    return config.max_position_embeddings if rope.get("rope_type") == "dynamic" else ENDLESS - 1
 
 
 def _new_request(layers: list[Bounds], devices: list[torch.device]) -> Request:
@@ -119,7 +131,7 @@ class PackedManager(api.ContinuousBatchingManager):
         config, model = self.continuous_batching_config, self.model
         # Half a batch is left for steps.
         block = min(BLOCK, max(config.max_batch_tokens // 2, 1))
-        memory = Memory(self._capacity(), self.layers, block, config.allow_block_sharing)
+        memory = Memory(self._capacity(), self.layers, block, config.allow_block_sharing, _longest(model))
         if not memory.longest:
             raise MemoryError(f"{memory.capacity:,} bytes of cache hold no request: raise num_blocks or free memory")
         cache = PackedPagedCache(memory, partial(_new_request, self.layers, self.devices), config.max_batch_tokens)

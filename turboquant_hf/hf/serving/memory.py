@@ -17,6 +17,7 @@ from itertools import accumulate
 
 from turboquant_hf.format.layout import PAGE, pages_for
 from turboquant_hf.kernels.tables import ENDLESS
+from turboquant_hf.policy.schedule import LONG_PROMPT
 from turboquant_hf.storage.bounds import Bounds
 from turboquant_hf.storage.sequences import Sequences
 
@@ -28,7 +29,7 @@ class Prefix:
     parent: "Prefix | None"
     length: int
     nbytes: int  # its parents' included
-    holders: int = 0
+    holders: Counter[bool] = field(default_factory=Counter)  # by whether only requests count, or memory too
     layers: dict[int, Sequences] = field(default_factory=dict)  # as they were at its end, while it is remembered
 
     @property
@@ -51,16 +52,16 @@ class Claim:
 
 
 class Memory:
-    def __init__(self, capacity: int, layers: Sequence[Bounds], block: int, shares: bool) -> None:
+    def __init__(self, capacity: int, layers: Sequence[Bounds], block: int, shares: bool, longest: int) -> None:
         self.capacity, self.layers, self.block = capacity, layers, block
         # A sliding layer drops pages that a prefix would have to keep.
         self.shares = shares and all(layer.settings.sliding_window == ENDLESS for layer in layers)
         self.claims: dict[str, Claim] = {}
         self.remembered: OrderedDict[bytes, Prefix] = OrderedDict()
-        self.used = 0
+        self.used = self.claimed = 0  # What requests have not claimed is given up when it is needed.
         self._awaited = Counter[bytes]()  # by requests that have not started
         self._bytes_for_pages = lru_cache(2**12)(self._most_bytes)
-        self.longest = bisect_right(range(1, ENDLESS), capacity, key=self.bytes_for)
+        self.longest = bisect_right(range(1, longest + 1), capacity, key=self.bytes_for)
 
     def _most_bytes(self, pages: int) -> int:
         """Until its first fit, a request has up to a page of room."""
@@ -71,37 +72,33 @@ class Memory:
         return self._bytes_for_pages(pages_for(length))
 
     def _tails(self, prefix: Prefix) -> int:
-        return sum(layer.tail(prefix.length, is_decoding=prefix.length < 2 * PAGE) for layer in self.layers)
+        return sum(layer.tail(prefix.length, is_decoding=self.block < LONG_PROMPT) for layer in self.layers)
 
-    @property
-    def claimed(self) -> int:
-        """What requests hold. The rest of `used` is given up when it is needed."""
-        held: set[Prefix] = set()
-        for claim in self.claims.values():
-            prefix = claim.prefix
-            while prefix and prefix not in held:
-                held.add(prefix)
-                prefix = prefix.parent
-        return sum(claim.own_bytes for claim in self.claims.values()) + sum(prefix.own_bytes for prefix in held)
-
-    def _hold(self, prefix: Prefix | None, change: int) -> None:
+    def _hold(self, prefix: Prefix | None, change: int, is_claim: bool = False) -> int:
+        """Add or remove a holder. Returns the change in the bytes that any holds, or in those that are claimed."""
+        nbytes = 0
         while prefix:
-            prefix.holders += change
-            if prefix.holders != (change > 0):
-                return
-            self.used, prefix = self.used + change * prefix.own_bytes, prefix.parent
+            prefix.holders[is_claim] += change
+            if prefix.holders[is_claim] != (change > 0):
+                break
+            nbytes, prefix = nbytes + change * prefix.own_bytes, prefix.parent
+        return nbytes
 
-    def _rebase(self, claim: Claim, prefix: Prefix | None) -> None:
-        self._hold(prefix, 1)
-        self._hold(claim.prefix, -1)
-        self.used -= claim.own_bytes
-        claim.prefix = prefix
-        self.used += claim.own_bytes
+    def _change(self, claim: Claim, nbytes: int, prefix: Prefix | None) -> None:
+        before, old = claim.own_bytes, claim.prefix
+        claim.nbytes, claim.prefix = nbytes, prefix
+        self.used += claim.own_bytes - before + self._hold(prefix, 1) + self._hold(old, -1)
+        self.claimed += claim.own_bytes - before + self._hold(prefix, 1, True) + self._hold(old, -1, True)
+
+    def _stop_waiting(self, claim: Claim) -> None:
+        for digest in claim.digests:
+            self._awaited[digest] -= 1
+            if not self._awaited[digest]:
+                del self._awaited[digest]
 
     def _forget(self, digest: bytes) -> None:
         prefix = self.remembered.pop(digest)
-        self.used, prefix.layers = self.used - self._tails(prefix), {}
-        self._hold(prefix, -1)
+        self.used, prefix.layers = self.used - self._tails(prefix) + self._hold(prefix, -1), {}
 
     def _make_room(self, nbytes: int, spares: set[bytes] | Counter[bytes]) -> bool:
         """By forgetting prefixes: those that nobody waits for first, and of those the least recently used."""
@@ -113,6 +110,8 @@ class Memory:
 
     def expect(self, name: str, prompt: Sequence[int]) -> None:
         """A prompt's last token is always computed, for its logits."""
+        if name in self.claims or not prompt:
+            raise ValueError(f"request {name} is under way already" if prompt else f"request {name} has no tokens")
         ends = range(self.block, len(prompt) * self.shares, self.block)
         blocks = (array("q", prompt[end - self.block : end]).tobytes() for end in ends)
         _, *digests = accumulate(blocks, lambda past, new: hashlib.sha256(past + new).digest(), initial=b"")
@@ -126,12 +125,12 @@ class Memory:
     def grow(self, name: str, length: int) -> bool:
         """Claim room for so many tokens, and for the whole prompt at once. Returns whether there is any."""
         claim, missing = self.claims[name], self.missing(name, length)
-        if missing and (self.used + missing > self.capacity < self.claimed + missing):
+        if self.claimed + missing > self.capacity:
             return False
         self._make_room(missing, set())
         if not claim.nbytes:
-            self._awaited -= Counter(claim.digests)
-        claim.nbytes, self.used = claim.nbytes + missing, self.used + missing
+            self._stop_waiting(claim)
+        self._change(claim, claim.nbytes + missing, claim.prefix)
         return True
 
     def start_from_prefix(self, name: str) -> dict[int, Sequences]:
@@ -140,14 +139,12 @@ class Memory:
         if claim.nbytes or not (digest := next((x for x in claim.digests[::-1] if x in self.remembered), None)):
             return {}
         self.remembered.move_to_end(digest)
-        prefix = self.remembered[digest]
-        claim.nbytes, self.used, layers = prefix.nbytes, self.used + prefix.nbytes, prefix.layers
-        self._rebase(claim, prefix)
+        layers = (prefix := self.remembered[digest]).layers
+        self._change(claim, prefix.nbytes, prefix)
         if self.grow(name, 0):
-            self._awaited -= Counter(claim.digests)
+            self._stop_waiting(claim)
             return layers
-        self._rebase(claim, None)
-        claim.nbytes, self.used = 0, self.used - claim.nbytes
+        self._change(claim, 0, None)
         return {}
 
     def end_block(self, name: str, length: int) -> dict[int, Sequences] | None:
@@ -159,9 +156,8 @@ class Memory:
             prefix = Prefix(claim.prefix, length, sum(layer.history(length) for layer in self.layers))
             if not self._make_room(self._tails(prefix), set() if digest in self._awaited else self._awaited):
                 return None
-            self.remembered[digest], self.used = prefix, self.used + self._tails(prefix)
-            self._hold(prefix, 1)
-        self._rebase(claim, prefix)
+            self.remembered[digest], self.used = prefix, self.used + self._tails(prefix) + self._hold(prefix, 1)
+        self._change(claim, claim.nbytes, prefix)
         return prefix.layers
 
     def fork(self, name: str, child: str) -> bool:
@@ -169,16 +165,15 @@ class Memory:
         if self.claimed + parent.own_bytes > self.capacity:
             return False
         self._make_room(parent.own_bytes, set())
-        self.claims[child], self.used = Claim(parent.prompt_length, [], parent.nbytes), self.used + parent.nbytes
-        self._rebase(self.claims[child], parent.prefix)
+        self.claims[child] = Claim(parent.prompt_length, [])
+        self._change(self.claims[child], parent.nbytes, parent.prefix)
         return True
 
     def free(self, name: str) -> None:
         if claim := self.claims.pop(name, None):
-            self._rebase(claim, None)
-            self.used -= claim.nbytes
             if not claim.nbytes:
-                self._awaited -= Counter(claim.digests)
+                self._stop_waiting(claim)
+            self._change(claim, 0, None)
 
     def clear(self) -> None:
         for name in [*self.claims]:

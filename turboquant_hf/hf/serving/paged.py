@@ -37,6 +37,7 @@ class PackedPagedCache(PagedAttentionCache):
                 write_trash_index=0,
             )
         }
+        self.admits = True  # further prompts to the batch that is being scheduled
         self.requests: dict[str, Request] = {}
         self._steps, self._batch = Steps(), list[Batch]()
         self._scheduled: list[tuple[str, int, int]] = []
@@ -58,9 +59,11 @@ class PackedPagedCache(PagedAttentionCache):
         return layers[0].length
 
     def can_store_request_tokens(self, state: Any, request_len: int, dry_run: bool = False) -> bool:
-        """A block is never cut, so one that this batch has no room for waits for the next."""
-        if request_len < min(len(state.remaining_prefill_tokens), self.memory.block):
-            return False
+        """A block is never cut, so one that this batch has no room for waits, and later prompts behind it."""
+        if waiting := len(state.remaining_prefill_tokens):
+            self.admits &= request_len >= min(waiting, self.memory.block)
+            if not self.admits:
+                return False
         return self.memory.grow(state.request_id, state.current_len() + request_len)
 
     def count_storable_requests(self, list_blocks_needed: list[dict[str, int]]) -> int:
@@ -137,6 +140,11 @@ class PackedPagedCache(PagedAttentionCache):
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         if self._scheduled:
             self._batch[:] = [Batch(self._pieces(), self._steps)]
+        # Kernels would write past a window that was made for other tokens.
+        layer = self._batch[0].request.layers[layer_idx]
+        found = [(x.shape[1], x.shape[3], x.dtype) for x in (key_states, value_states)]
+        if found != [form[:3] for form in layer.forms] or key_states.device != layer.device:
+            raise ValueError("the model's dtype or device has changed since this manager was made: make a new one")
         call = LayerCall(self._batch[0], layer_idx, key_states, value_states)
         pair = ((KEYS, key_states), (VALUES, value_states))
         return tuple(LazyTensor.of(call, side, tuple(x.shape), x.shape, False, x.dtype, x.device) for side, x in pair)
