@@ -152,3 +152,14 @@ def test_one_rows_documents_change_no_other_row():
         attend(cache := TurboQuantCache(one_layer(32)), vectors, vectors, mask=torch.stack([causal, second])[:, None])
         found.append(cache.layers[0].keys[0])
     assert torch.equal(*found) and 0 < error(found[0], vectors[0]) < 0.3
+
+
+@pytest.mark.parametrize(("width", "is_grouped"), [(64, True), (320, False)])
+def test_a_first_prompt_gives_sdpa_grouped_heads_only_where_flash_attention_takes_them(monkeypatch, width, is_grouped):
+    calls, (keys, query) = [], (randn(1, heads, 40, width) for heads in (2, 4))
+    monkeypatch.setattr(
+        "turboquant_hf.hf.call.scaled_dot_product_attention", lambda *args, **kw: calls.append(kw) or sdpa(*args, **kw)
+    )
+    out = attend(TurboQuantCache(one_layer(width, group=2)), keys, keys, query)
+    assert [call["enable_gqa"] for call in calls] == [is_grouped]
+    assert error(out, sdpa(query, keys, keys, is_causal=True, enable_gqa=True)) < 1e-5

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from turboquant_hf.format import layout
 from turboquant_hf.kernels import tables
-from turboquant_hf.kernels.gpu.even import PAGE, PLAN_ROW, PLAN_SCALE_ROW, plan_of
+from turboquant_hf.kernels.gpu.even import PAGE, PLAN_SCALE_ROW, plan_of
 
 
 def _places(kind: np.dtype, names: str) -> list[tl.constexpr]:
@@ -68,7 +68,6 @@ class Shape(NamedTuple):
     basis_dtype: tl.dtype  # of the products in a change of basis
     basis_channels: int  # that it takes at once
     exact_precision: str  # of products with exact tokens
-    prefetches: int
     one_mask_row: bool = True
     softens: bool = False
     skips: bool = False
@@ -175,29 +174,6 @@ def mean_of(entries: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr, SIDE: tl.c
 @triton.jit
 def next_page(entries: tl.tensor) -> tl.tensor:
     return entries + 2 * ENTRY_WORDS
-
-
-@triton.jit
-def _prefetch(addresses: tl.tensor) -> None:
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
-def prefetch_page(
-    entries: tl.tensor, plan: tl.tensor, offset: tl.tensor, PIECES: tl.constexpr, SIDE: tl.constexpr
-) -> None:
-    """Start a head's words on their way into the L2 cache, in lines of 128 bytes. No register waits for them."""
-    if PIECES[0].bits == 0:
-        first, size = tl.load(plan + PLAN_ROW) * (2 * PAGE), offset + 2 * PAGE
-    else:
-        first, size = offset, offset + (PIECES[len(PIECES) - 1].scale_row + 1) * (2 * PAGE)
-    lines = tl.minimum(first + tl.arange(0, 128) * 128, size - 1)
-    _prefetch(tl.load(entries + SIDE * ENTRY_WORDS + CODES) + lines)
-
-
-@triton.jit
-def prefetch_mean(entries: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr) -> None:
-    _prefetch(mean_of(entries, head, WIDTH, KEYS) + tl.minimum(tl.arange(0, 8) * 64, WIDTH - 1))
 
 
 @triton.jit

@@ -174,8 +174,6 @@ def _attend_split(
     basis, key_plan, key_offset = at.frame_of(split, work.head, SHAPE.key_width, KEY_PIECES, KEYS)
     _, value_plan, value_offset = at.frame_of(split, work.head, SHAPE.value_width, VALUE_PIECES, VALUES)
     entries, position, stop = at.pages_of(layer, split)
-    if SHAPE.prefetches:
-        at.prefetch_page(entries, key_plan, key_offset, KEY_PIECES, KEYS)
     if SHAPE.skips:
         negligible = _negligible(layer, asked, starts, mask, SHAPE)
     coded, query_unit = bases.coded_queries(asked.vectors, basis, KEY_PIECES, SHAPE)
@@ -189,12 +187,6 @@ def _attend_split(
     summed_at, unread = peak, 0  # the peak that `sums` are relative to, and a count of pages
     pinned = at.pinned_pages(work.record, work.head, position, stop)
     while position < stop:
-        if SHAPE.prefetches:
-            at.prefetch_page(entries, value_plan, value_offset, VALUE_PIECES, VALUES)
-            if SHAPE.prefetches == 1:
-                if position + PAGE < stop:
-                    at.prefetch_page(at.next_page(entries), key_plan, key_offset, KEY_PIECES, KEYS)
-                    at.prefetch_mean(at.next_page(entries), work.head, SHAPE.key_width)
         positions, used = tl.arange(0, PAGE) + position, stop - position
         keys, values = at.codes_of(entries, key_offset, KEYS), at.codes_of(entries, value_offset, VALUES)
         if SHAPE.has_page_means:
@@ -205,10 +197,6 @@ def _attend_split(
         is_cut = (used < PAGE) | (position <= work.length - work.tokens - asked.call.sliding_window)
         if is_cut | (SHAPE.softens or starts is not None or mask is not None):
             scores = _seen(scores, positions, positions < stop, asked, starts, mask, SHAPE)
-        if SHAPE.prefetches == 2:
-            if position + PAGE < stop:
-                at.prefetch_page(at.next_page(entries), key_plan, key_offset, KEY_PIECES, KEYS)
-                at.prefetch_mean(at.next_page(entries), work.head, SHAPE.key_width)
         if at.may_have_pins(pinned, position):
             scores = tl.where(at.is_pinned(work.record, work.head, position, KEYS)[:, None], -float("inf"), scores)
         weights, decay, peak = _softmax_step(scores, peak)

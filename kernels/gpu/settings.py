@@ -76,7 +76,8 @@ def tiling(gpu: Gpu, sides: tuple[Side, ...], is_masked: bool, block: int = 8) -
     if block > 8:
         return Tiling(8, block if width <= 128 else 8, 2)
     if any(layout.method.is_allotted for layout in layouts):
-        return Tiling(2, block, 4, TIERS) if width <= 128 else Tiling(4, block, 8, TIERS)
+        # From four warps on, sm_90 takes its wide products, which cost more registers than the warps bring.
+        return Tiling(2, block, 4 if width <= 128 else 8, TIERS) if width <= 256 else Tiling(4, block, 8)
     if width > 128 or not all(layout.method.has_formula for layout in layouts):
         return Tiling(8, 8, 8)
     is_light = not any(layout.sketch for layout in layouts) and sum(layout.rows for layout in layouts) <= 60
@@ -153,8 +154,7 @@ def shape(gpu: Gpu, keys: Side, values: Side, tiles: Tiling, dtype: torch.dtype)
         has_page_means=bool(keys.layout and keys.layout.method.is_adaptive),
         # The interpreter cannot multiply bf16.
         basis_dtype=tl.bfloat16 if gpu.has_tensor_cores and not knobs.runtime.interpret else tl.float32,
-        basis_channels=64 if gpu.has_tensor_cores else 16,
-        prefetches=0,
+        basis_channels=64 if gpu.has_tensor_cores and max(key_tile, value_tile) <= 128 else 16,
         exact_precision=gpu.precision(keys.dtype, values.dtype, dtype),
     )
 
