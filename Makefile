@@ -1,10 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
-# The tested release where there is no NVIDIA GPU, and the newest where there is one.
-TORCH ?= $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint gpu
+.PHONY: demo test lint gpu before-gpu
 
 demo: $(VENV)/.library
 	$(BIN)/turboquant-hf demo
@@ -20,16 +18,22 @@ lint: $(VENV)/.dev
 
 # Checks and times everything with the Python at hand. It installs and downloads nothing.
 OUT ?= runs
+GPU_TESTS := kernels encoders skipping generation families masks storage sequences sharing replay enabling batching
 gpu:
 	$(PYTHON) -m turboquant_hf selftest
-	$(PYTHON) -m pytest -q -n 8 tests/test_kernels.py tests/test_encoders.py tests/test_generation.py tests/test_families.py tests/test_storage.py \
-		tests/test_sequences.py tests/test_sharing.py tests/test_replay.py
+	$(PYTHON) -m pytest -q -n 8 -k "not cpu and not pipeline" $(GPU_TESTS:%=tests/test_%.py)
 	$(PYTHON) -m turboquant_hf bench --quick --output $(OUT)/bench
 	$(PYTHON) -m turboquant_hf bench --suite host --output $(OUT)/host
 
+# GPU hosts come with older libraries than Python 3.15 has builds of. This tries the kernels under those, with no GPU.
+before-gpu:
+	python3.14 -m venv $(VENV)/host
+	$(VENV)/host/bin/pip install -q "torch==2.11.*" "transformers==5.17.*" accelerate numba pydantic pytest-xdist ruamel.yaml tabulate
+	OMP_NUM_THREADS=1 $(VENV)/host/bin/python -m pytest -q -n 2 tests/test_gpu_budget.py tests/test_kernels.py \
+		-k "(test_gpu_budget and sm_90) or 2300 or (gpu and (default-72 or paper-2.5 or one_launch or notes or fixed_tables))"
+
 $(VENV)/.library: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q "$(TORCH)"
 	$(BIN)/pip install -q -e .
 	touch $@
 

@@ -79,7 +79,7 @@ def main(args: Namespace) -> None:
     args.dtype = inputs.choose_dtype(args.dtype, config, args.device)
     contenders = inputs.contenders(args.cache, config, aligned=prefill % 64 == 128 % args.step == 0)
     windows = inputs.token_windows(tokenizer, text, args.context, args.windows)
-    is_scored = np.ones(windows.shape, bool)
+    is_scored: np.ndarray = np.ones(windows.shape, bool)
     if args.retrieval:
         pairs = [haystacks.with_questions(tokenizer, x, prefill, seed) for seed, x in enumerate(windows.tolist())]
         windows, is_scored = torch.tensor([tokens for tokens, _ in pairs]), np.array([asked for _, asked in pairs])

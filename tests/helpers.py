@@ -1,7 +1,7 @@
 import os
 import subprocess
 import sys
-from pydoc_data.topics import topics
+from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
@@ -13,7 +13,7 @@ from turboquant_hf.policy.queries import Observation
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROSE = "\n".join(topics[name] for name in ("execmodel", "objects", "import", "compound", "types"))
+PROSE, CODE = ((Path(__file__).parent / "data/texts" / name).read_text("utf-8") for name in ("prose.txt", "code.txt"))
 VOCABULARY = 128
 # So nearly lossless that a mistake of one position or one row stands far above it.
 FINE = Recipe(key_bits=8, value_bits=8)

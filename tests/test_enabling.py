@@ -205,6 +205,6 @@ def test_unknown_hooks_are_refused(monkeypatch):
         enable(tiny_model())
     monkeypatch.undo()
     enable(model := tiny_model())
-    monkeypatch.setattr("transformers.__version__", "5.99.0")
+    monkeypatch.setattr("turboquant_hf.hf.serving.transformers.__version__", "5.99.0")
     with pytest.raises(RuntimeError, match=r"needs transformers 5\.27, and this is 5\.99\.0"):
-        model.generate_batch([[3, 4]])
+        model.generate_batch([[3, 4]], max_new_tokens=1)

@@ -233,6 +233,8 @@ def test_offloading_with_max_cache_len_where_generate_would_compile(model, monke
     config._compile_all_devices = True
     with monkeypatch.context() as machine:
         machine.setattr(torch.cuda, "is_available", lambda: True)
+        if DEVICE == "cpu":
+            machine.setattr(torch, "Stream", object)  # which a CUDA build cannot make without a device
         cache = TurboQuantCache(model.config, FINE, max_cache_len=1000, offloading=True)
     ours = generate(model, random_tokens(1, 435), cache, compile_config=config)
     assert cache.offloading and packed_tokens(cache)

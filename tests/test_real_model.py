@@ -3,19 +3,14 @@
 Bounds on ordinary text are one and a half to two times the KL measured.
 """
 
-import argparse
-import inspect
-
 import pytest
 import torch
-from helpers import DEVICE, PROSE, feed, kl, packed_tokens
+from helpers import CODE, DEVICE, PROSE, feed, kl, packed_tokens
 from transformers import DynamicCache, pipeline
 
 from turboquant_hf import TurboQuantCache
 from turboquant_hf.eval.feeding import score_window
 from turboquant_hf.hf.running import forward
-
-CODE = inspect.getsource(argparse)[20000:]
 
 
 def tokens_of(tokenizer, text, count):

@@ -64,7 +64,7 @@ def test_a_data_set_in_a_folder(tmp_path):
         ("a.jsonl", b'{"text": 1}', "'text' is not text"),
         ("a.jsonl", b'{"body": "a"}', "no column 'text'.*body"),
         ("a.jsonl", b"3", "must be an object"),
-        pytest.param("a.json", b"[" * 10**5, "recursion", id="deep"),
+        pytest.param("a.json", b"[" * 10**5, "Stack overflow", id="deep"),
         ("a.csv", b"id;text\n1;a", "no column 'text'.*id;text.*separated by ','"),
         ("a.csv", b"text,text\na,b", "2 columns named 'text'"),
         ("a.csv", b"text\none\ntwo, three", "line 3: 2 cells, and the header has 1"),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, wraps
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,11 +30,10 @@ _MANY_QUERIES = 65
 # Programs that share a row's exact tokens, for each small block of queries.
 _EXACT_PARTS = 4
 
-T = TypeVar("T")
 _launchers: dict[tuple[Any, ...], Any] = {}
 
 
-def _once(make: Callable[..., T]) -> Callable[..., T]:
+def _once[T](make: Callable[..., T]) -> Callable[..., T]:
     """Keep launchers, by arguments that say all that their kernels are compiled for, dtypes included."""
 
     @wraps(make)

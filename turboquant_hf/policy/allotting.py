@@ -89,7 +89,7 @@ class Account:
             current = _Pass(facts)
         current.worths.append(worths.ravel())
         wanted = _demand(current.worths, later, current.saved + fair * (later + 1))
-        least = max(fair - REACH * chunks, np.isposinf(worths).sum())
+        least = max(fair - REACH * chunks, int(np.isposinf(worths).sum()))
         budget = int(min(max(wanted, least), fair + min(current.saved, REACH * chunks)) + 1e-6)
         current.last, current.saved = self.index, current.saved + fair - budget
         if later:

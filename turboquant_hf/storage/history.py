@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,6 @@ from turboquant_hf.format.layout import KEYS, PAGE, VALUES, Layout, pages_for
 from turboquant_hf.kernels.tables import ENDLESS, ENTRY, Geometry
 from turboquant_hf.storage.pool import Block, Slab
 
-T = TypeVar("T")
-U = TypeVar("U")
 # The most pages that live and die together.
 RUN_PAGES = 8
 
@@ -26,7 +24,7 @@ def run_pages(geometry: Geometry) -> int:
     return RUN_PAGES if geometry.sliding_window == ENDLESS else 1
 
 
-class Frame(NamedTuple, Generic[T]):
+class Frame[T](NamedTuple):
     """One side of a segment. A side that stays exact has nothing."""
 
     mean: T | None = None  # [heads, padded] bf16, unless each page has its own
@@ -35,7 +33,7 @@ class Frame(NamedTuple, Generic[T]):
 
 
 @dataclass(frozen=True, eq=False)
-class Segment(Generic[T]):
+class Segment[T]:
     """What one fit has measured. A blank one stands for a single token, its mean, however often it is repeated."""
 
     frames: tuple[Frame[T], ...]
@@ -57,7 +55,7 @@ class Segment(Generic[T]):
 
 
 @dataclass(frozen=True, eq=False)
-class Run(Generic[T]):
+class Run[T]:
     """Consecutive pages of one segment. A page that is partly filled is a run of its own."""
 
     segment: Segment[T]
@@ -65,7 +63,7 @@ class Run(Generic[T]):
     codes: tuple[T | None, ...] = (None, None)  # for each side, [pages, *page_shape] int16
     means: tuple[T | None, ...] = (None, None)  # [pages, heads, padded] bf16
 
-    def with_parts(self, change: Callable[[list[T]], Sequence[U]], segment: Segment[U], pages: int) -> "Run[U]":
+    def with_parts[U](self, change: Callable[[list[T]], Sequence[U]], segment: Segment[U], pages: int) -> "Run[U]":
         """`change` is given all its parts at once, so that they can share a slab."""
         held = [part for part in (*self.codes, *self.means) if part is not None]
         changed = iter(change(held) if held else ())
@@ -89,7 +87,7 @@ class Run(Generic[T]):
 
 
 @dataclass(frozen=True, eq=False)
-class History(Generic[T]):
+class History[T]:
     """The tokens from position `first * PAGE` up to `end`."""
 
     runs: tuple[Run[T], ...] = ()
@@ -136,7 +134,7 @@ class History(Generic[T]):
         return self
 
 
-def mapped(histories: Sequence[History[T]], change: Callable[[list[T]], Sequence[U]]) -> list[History[U]]:
+def mapped[T, U](histories: Sequence[History[T]], change: Callable[[list[T]], Sequence[U]]) -> list[History[U]]:
     """The same histories with their parts changed, each once, so that what was shared stays shared."""
     done: dict[int, Any] = {}
 

@@ -2,7 +2,7 @@
 
 import json
 import reprlib
-from typing import Annotated, Any, Generic, Self, TypeVar
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, StrictBool, ValidationError
 
@@ -65,10 +65,7 @@ class AttentionLayer(Layer):
     blind: StrictBool
 
 
-Layers = TypeVar("Layers")
-
-
-class Header(Entry, Generic[Layers]):
+class Header[Layers](Entry):
     model: dict[str, Any]
     recipe: Recipe
     max_cache_len: Annotated[int, Field(strict=True, gt=0)] | None
