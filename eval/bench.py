@@ -76,9 +76,9 @@ def main(args: Namespace) -> None:
 
     rows = [row for unit in run.complete(len(work), measure, "cases") for row in unit]
     text = [
-        f"{name}, which reads {bandwidth:.0f} GB/s. The kernels agree with the reference. Everything is "
-        f"bf16, and whole models have random weights in {bench_models.shape_for(device)}'s shape. Times are "
-        "medians, for each token in decode; spread is the median deviation; speedup is over the case's "
+        f"{name}, which reads {bandwidth:.0f} GB/s. The kernels agree with the reference. Cases are in bf16 unless "
+        f"they say otherwise, and whole models have random weights in {bench_models.shape_for(device)}'s shape. "
+        "Times are medians, for each token in decode; spread is the median deviation; speedup is over the case's "
         "fastest uncompressed baseline, or in the real suite over skipping nothing."
     ]
     for suite in suites:

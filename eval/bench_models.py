@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, partial, wraps
 from importlib.util import find_spec
 from typing import Any
+from unittest import mock
 
 import psutil
 import torch
@@ -44,8 +45,12 @@ def shape_for(device: torch.device) -> str:
     return "Llama-3.1-8B" if device.type == "cuda" else "SmolLM2-135M"
 
 
+def random_model(shape: str, device: torch.device, dtype: str = "bfloat16") -> Any:
+    return _made_once(shape, device, dtype)
+
+
 @cache
-def random_model(shape: str, device: torch.device) -> Any:
+def _made_once(shape: str, device: torch.device, dtype: str) -> Any:
     config = LlamaConfig(
         **dict(zip(_FIELDS, SHAPES[shape], strict=True)),
         max_position_embeddings=2**18,
@@ -53,11 +58,23 @@ def random_model(shape: str, device: torch.device) -> Any:
         tie_word_embeddings=True,
     )
     with device:
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        return AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
 
 
 def _generate(model: Any, tokens: torch.Tensor, past: Any, new: int, **settings: Any) -> None:
     generate(model, tokens, past, max_new_tokens=new, pad_token_id=0, **settings)
+
+
+def _speculate(model: Any, tokens: torch.Tensor, past: Any, new: int, **settings: Any) -> None:
+    """Speculation feeds the whole prompt first, whatever the cache holds. Here it feeds only the rest."""
+    prepare = model.prepare_inputs_for_generation
+
+    @wraps(prepare)
+    def uncached(ids: torch.Tensor, **others: Any) -> Any:
+        return prepare(ids, **others | {"next_sequence_length": ids.shape[1] - past.get_seq_length()})
+
+    with mock.patch.object(model, "prepare_inputs_for_generation", uncached):
+        _generate(model, tokens, past, new, **settings)
 
 
 def _decode(
@@ -72,7 +89,7 @@ def _decode(
     if variant == "padded":
         padding = torch.arange(batch, device=device)[:, None] * context // (2 * batch)
         settings["attention_mask"] = (torch.arange(context + 1, device=device) >= padding).long()
-    rows = batch * settings.get("num_beams", 1)
+    rows, run = batch * settings.get("num_beams", 1), _speculate if variant == "speculation" else _generate
     past = torch.randn(rows, config.num_key_value_heads, context, config.head_dim, device=device, dtype=model.dtype)
 
     def entry(name: str, role: str, make: Callable[[], Any], **own: Any) -> Entry:
@@ -84,7 +101,7 @@ def _decode(
 
         return Entry(
             name,
-            lambda: partial(_generate, model, tokens, fill(), new, **settings, **own),
+            lambda: partial(run, model, tokens, fill(), new, **settings, **own),
             role,
             new,
             held=inputs.cache_bytes(fill()),
@@ -106,8 +123,8 @@ def _decode(
     return entries
 
 
-def _prefill(device: torch.device, context: int, chunk: int | None) -> list[Entry]:
-    model = random_model(shape_for(device), device)
+def _prefill(device: torch.device, context: int, chunk: int | None, dtype: str) -> list[Entry]:
+    model = random_model(shape_for(device), device, dtype)
     tokens = torch.randint(model.config.vocab_size, (1, context), device=device)
 
     def prepare(name: str) -> Callable[[], object]:
@@ -119,11 +136,11 @@ def _prefill(device: torch.device, context: int, chunk: int | None) -> list[Entr
 
 def cases(suite: str, device: torch.device, quick: bool) -> Iterator[Case]:
     if suite == "prefill":
+        # Emulated bf16 products would take so long as to hide the cache's cost.
+        dtype = inputs.choose_dtype("fast", LlamaConfig(dtype=torch.bfloat16), device)
         for context, chunk in [(2048, None), (8192, None), (4096, 1024)][: 1 if quick else 3]:
-            yield (
-                f"{context} tokens" + f", chunks of {chunk}" * bool(chunk),
-                partial(_prefill, device, context, chunk),
-            )
+            name = f"{context} tokens, {dtype}" + f", chunks of {chunk}" * bool(chunk)
+            yield name, partial(_prefill, device, context, chunk, dtype)
         return
     # Short contexts run long enough to include their packing and refits.
     plain = [(16, 1, 512), (512, 1, 512), (3000, 1, 32), (7900, 1, 32), (32768, 1, 16), (3000, 10, 8)]

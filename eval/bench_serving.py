@@ -50,5 +50,5 @@ def _compare(device: torch.device, length: int, requests: int) -> list[Row]:
 
 
 def case(device: torch.device, quick: bool) -> tuple[str, Callable[[], list[Row]]]:
-    length, requests = (2000, 2) if quick else (8000, 3)
+    length, requests = (2000, 2) if quick else (8000, 2)
     return f"{length} tokens, memory for {requests} plain", partial(_compare, device, length, requests)
