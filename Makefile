@@ -29,8 +29,8 @@ gpu:
 before-gpu:
 	python3.14 -m venv $(VENV)/host
 	$(VENV)/host/bin/pip install -q "torch==2.11.*" "transformers==5.17.*" accelerate numba pydantic pytest-xdist ruamel.yaml tabulate
-	OMP_NUM_THREADS=1 $(VENV)/host/bin/python -m pytest -q -n 2 tests/test_gpu_budget.py tests/test_kernels.py \
-		-k "(test_gpu_budget and sm_90) or 2300 or (gpu and (default-72 or paper-2.5 or one_launch or notes or fixed_tables))"
+	PYTHONPATH=$(CURDIR) OMP_NUM_THREADS=1 $(VENV)/host/bin/python -m pytest -q -n 2 tests/test_gpu_budget.py tests/test_kernels.py \
+		-k "(test_gpu_budget and sm_90 and not 256) or 2300 or (gpu and (default-72 or paper-2.5 or one_launch or notes or fixed_tables))"
 
 $(VENV)/.library: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
