@@ -207,7 +207,7 @@ def test_a_model_that_discards_its_cache_gets_no_score(folder, tmp_path, monkeyp
 
 def test_nor_does_it_in_the_benchmark_or_lm_evaluation_harness(folder, tmp_path, monkeypatch, discards_its_cache):
     monkeypatch.setitem(bench_models.SHAPES, bench_models.shape_for(torch.device(DEVICE)), (32, 32, 1, 1, 1, 32, 64))
-    monkeypatch.setattr(bench_models, "random_model", bench_models.random_model.__wrapped__)
+    monkeypatch.setattr(bench_models, "_made_once", bench_models._made_once.__wrapped__)
     (_, entries), *_ = bench_models.cases("prefill", torch.device(DEVICE), quick=True)
     with pytest.raises(ValueError, match="ran without the TurboQuantCache"):
         entries()[-1].prepare()()
