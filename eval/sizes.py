@@ -29,7 +29,7 @@ def _packed(layer: Sequences, held: int, tokens: int) -> Sizes:
     if more and (segment := row.history.segment):
         run, fitted_on = row.history.runs[-1], max(row.tally.fitted_on, PAGE)
         held += more * (sum(x.nbytes for x in (*run.codes, *run.means) if x) // run.pages + 8 * PAGE_WORDS) // PAGE
-        while layer.is_adaptive and window == ENDLESS and (fitted_on := fitted_on * GROWTH) < tokens:
+        while layer.geometry.is_adaptive and window == ENDLESS and (fitted_on := fitted_on * GROWTH) < tokens:
             held += sum(part.nbytes for frame in segment.frames for part in frame if part)
     elif layer.geometry.layouts:
         held += 2 * more * sum(form.heads * form.width for form in layer.forms if form.packs)

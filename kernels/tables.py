@@ -117,6 +117,14 @@ class Geometry:
         """Both sides are, or neither."""
         return any(layout.method.is_allotted for layout in self.layouts)
 
+    @cached_property
+    def is_adaptive(self) -> bool:
+        return any(layout.method.is_adaptive for layout in self.layouts)
+
+    @cached_property
+    def width(self) -> int:
+        return max(side.width for side in self.sides)
+
     def constants(self, device: torch.device) -> list[Tensor]:
         """What a table may point at besides its layer's own memory."""
         bases = [plain_basis(layout, self.seed, device).matrix for layout in self.layouts]

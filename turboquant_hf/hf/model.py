@@ -70,7 +70,15 @@ class ModelFacts:
         self.latent_width: int | None = self.fields.get("kv_lora_rank")
         # Past this many tokens, a Phi-3 discards a cache that is no longer. Other models have 0.
         self.first_context: int = self.fields.get("original_max_position_embeddings") or 0
-        self.changes_rope = (self.fields.get("rope_parameters") or {}).get("rope_type") != "default"
+        self.rope: dict[str, Any] = self.fields.get("rope_parameters") or {}
+        self.changes_rope = self.rope.get("rope_type") != "default"
+
+    @property
+    def steady_context(self) -> int | None:
+        """Past so many tokens, if ever, RoPE changes with the longest row of a pass."""
+        if self.rope.get("rope_type") == "longrope":
+            return self.rope["original_max_position_embeddings"]
+        return self.fields["max_position_embeddings"] if self.rope.get("rope_type") == "dynamic" else None
 
     @property
     def attention(self) -> str | None:
@@ -93,7 +101,7 @@ class ModelFacts:
     @property
     def identity(self) -> dict[str, Any]:
         identity = {name: self.fields.get(name) for name in _IDENTITY}
-        identity["rope_theta"] = (self.fields.get("rope_parameters") or {}).get("rope_theta")
+        identity["rope_theta"] = self.rope.get("rope_theta")
         return json.loads(json.dumps({**identity, "hub_name": self.hub_name}))
 
     def mismatch(self, detail: str) -> str:

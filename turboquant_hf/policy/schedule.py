@@ -61,9 +61,14 @@ def slack(tokens: int, is_fixed: bool) -> int:
     return PAGE if is_fixed else max(tokens // 16, min(tokens // 4, 14), 8)
 
 
-def slack_before_packing(tokens: int) -> int:
-    """In a growing row. From 200 tokens on, this and the log add only a twentieth at width 128."""
-    return slack(tokens, is_fixed=False) if tokens < 190 else max(tokens // 64, 8)
+def capacity(recipe: Recipe, tokens: int, packs: bool, is_packed: bool, is_fixed: bool, is_lean: bool = False) -> int:
+    """Of a side's window that must hold so many. No step may follow a prompt, so its window `is_lean`."""
+    if packs and is_packed:
+        usual = max(tokens, recipe.window + PAGE)
+        return min(usual, tokens + slack(0, is_fixed)) if is_lean and not is_fixed else usual
+    if packs and not is_fixed and tokens >= 190:
+        return tokens + max(tokens // 64, 8)  # From 200 tokens on, this and the log add only a twentieth at width 128.
+    return tokens + slack(tokens, is_fixed)
 
 
 def first_log_size(recipe: Recipe, width: int, tokens: int) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from turboquant_hf.format.allotted import Record
 from turboquant_hf.format.layout import KEYS, PAGE, Layout, pages_for
 from turboquant_hf.format.notes import LOG_SPACING
-from turboquant_hf.kernels.tables import ENDLESS, PAGE_WORDS, ROW_WORDS, SPLIT_WORDS, Geometry
+from turboquant_hf.kernels.tables import PAGE_WORDS, ROW_WORDS, SPLIT_WORDS, Geometry
 from turboquant_hf.policy import schedule
 from turboquant_hf.policy.refitting import GROWTH
 from turboquant_hf.storage.pool import ROW_BYTES
@@ -35,12 +35,7 @@ class Bounds(NamedTuple):
 
     @property
     def first_fit(self) -> int:
-        width = max(side.width for side in self.geometry.sides)
-        return schedule.packing_length(self.settings.recipe, width, 0) if self.geometry.layouts else ENDLESS
-
-    @property
-    def _is_adaptive(self) -> bool:
-        return any(layout.method.is_adaptive for layout in self.geometry.layouts)
+        return self.settings.packing_length(self.geometry, 0)
 
     def _page(self) -> int:
         total, settings = 8 * (PAGE_WORDS + SPLIT_WORDS), self.settings
@@ -65,7 +60,7 @@ class Bounds(NamedTuple):
     def _segments(self, length: int, ahead: int = 0) -> int:
         """Once `ahead` more tokens are packed. Fits come soonest, and so are most, when tokens come one at a time."""
         segments, fitted_on, end = 1, self.first_fit, schedule.packing_end(self.settings.recipe, length) + ahead
-        while self._is_adaptive and (fitted_on := GROWTH * fitted_on + 1) <= end:
+        while self.geometry.is_adaptive and (fitted_on := GROWTH * fitted_on + 1) <= end:
             segments += 1
         # A window reaches over one fit at most, but for the earliest, which come faster.
         return min(segments, 2) if length > 2 * self.settings.sliding_window else segments
@@ -83,14 +78,15 @@ class Bounds(NamedTuple):
         recipe, window, is_packed = self.settings.recipe, self.settings.sliding_window, length >= self.first_fit
         forms = tuple(Form(*side[:3], bool(side.layout)) for side in self.geometry.sides)
         exact = min(length, window + schedule.slack(window, is_fixed=False))
-        capacities = [exact + schedule.slack(exact, is_fixed=False)] * 2
-        for side in (side for side, form in enumerate(forms) if form.packs):
-            recent = length - schedule.packing_end(recipe, length) + schedule.slack(0, is_fixed=False)
-            room = recipe.window + PAGE if is_decoding else min(recent, recipe.window + PAGE)
-            capacities[side] = room if is_packed else length + schedule.slack_before_packing(length)
-        log_size = schedule.log_size(recipe, self._is_adaptive, length + PAGE, -math.inf if is_decoding else math.inf)
-        if self._is_adaptive and not is_packed:
-            log_size = schedule.first_log_size(recipe, max(form.width for form in forms), max(capacities))
+        recent = length - schedule.packing_end(recipe, length) * is_packed
+        capacities = [
+            schedule.capacity(recipe, recent if form.packs else exact, form.packs, is_packed, False, not is_decoding)
+            for form in forms
+        ]
+        is_adaptive = self.geometry.is_adaptive
+        log_size = schedule.log_size(recipe, is_adaptive, length + PAGE, -math.inf if is_decoding else math.inf)
+        if is_adaptive and not is_packed:
+            log_size = schedule.first_log_size(recipe, self.geometry.width, max(capacities))
         shape = TailShape(
             forms, tuple(capacities), self.settings.pins(length) * is_packed, log_size * bool(self.geometry.layouts)
         )
@@ -98,7 +94,7 @@ class Bounds(NamedTuple):
 
     def _late_queries(self, length: int) -> int:
         """A short last chunk's are kept when a fit is near. Unless the earliest is, such a row has a segment fewer."""
-        if length < self.first_fit or not self._is_adaptive:
+        if length < self.first_fit or not self.geometry.is_adaptive:
             return 0
         heads, width, *_ = self.geometry.sides[KEYS]
         log, segments = 2 * heads * width * (schedule.LONG_PROMPT // LOG_SPACING + 1), self._segments(length)

@@ -54,7 +54,7 @@ class Packer(Batch):
         waiting = (tails.recent(side, self.start, self.length) for side in (KEYS, VALUES))
         marks = visibility.settled(tails.marks(self.start, self.length), waiting)
         findings = pad(marks, (0, 2))
-        if self.layer.is_adaptive and self.jobs[0].row.history.segment and whole < self.end:
+        if self.layer.geometry.is_adaptive and self.jobs[0].row.history.segment and whole < self.end:
             is_seen = marks[:, whole - self.start : self.end - self.start] == SEEN
             sample = self._queries(_PROMPT_QUERIES, spread=True)
             if sample:
@@ -88,7 +88,7 @@ class Packer(Batch):
             has_basis=bool(history.segment),
             stretches=len(history.stretches),
             pages=history.pages,
-            is_adaptive=job.layer.is_adaptive,
+            is_adaptive=job.layer.geometry.is_adaptive,
             misfits=bool(findings[_MISFITS]),
             lacks_queries=bool(findings[_LACKS_QUERIES]),
             pins_sinks=bool(settings.recipe.pinned),
@@ -117,14 +117,13 @@ class Packer(Batch):
             new.parts.pins.copy_(pins.positions)
             new.parts.scores.copy_(pins.scores)
 
-        old, capacity = self.tails.shape, self.layer.settings.recipe.window + PAGE
-        log_size = max(self.layer.log_size(plan.tally, capacity) for plan in plans)
-        if self.prompt_tokens > schedule.STEP_TOKENS and not self.layer.fixed:
-            # No step may follow, and a further long prompt brings its own queries.
-            capacity = min(capacity, self.length - self.end + schedule.slack(0, is_fixed=False))
-            log_size = min(
-                log_size, max(schedule.PIN_QUERIES, old.log_size * (self.prompt_tokens < schedule.LONG_PROMPT))
-            )
+        old, settings, is_fixed = self.tails.shape, self.layer.settings, bool(self.layer.fixed)
+        is_lean, room = self.prompt_tokens > schedule.STEP_TOKENS and not is_fixed, settings.recipe.window + PAGE
+        capacity = schedule.capacity(settings.recipe, self.length - self.end, True, True, is_fixed, is_lean)
+        log_size = max(settings.log_size(self.layer.geometry, plan.tally, room) for plan in plans)
+        if is_lean:  # A further long prompt brings its own queries.
+            kept = old.log_size if self.prompt_tokens < schedule.LONG_PROMPT else 0
+            log_size = min(log_size, max(schedule.PIN_QUERIES, kept))
         capacities = tuple(capacity if form.packs else x for form, x in zip(old.forms, old.capacities, strict=True))
         starts = tuple(self.end if form.packs else x for form, x in zip(old.forms, self.tails.starts, strict=True))
         shape = old._replace(capacities=capacities, pins=pins.positions.shape[2], log_size=log_size)
@@ -210,7 +209,7 @@ def _likeness(job: Job) -> Hashable:
     """Bits and methods may differ, so that a tuned recipe's layers are packed together too."""
     layer, settings, recipe = job.layer, job.layer.settings, job.layer.settings.recipe
     pins, shown = settings.pins(job.length), (settings.has_queries, settings.is_blind)
-    return layer.is_adaptive, recipe.window, pins, recipe.seed, shown, bool(job.row.history.segment)
+    return layer.geometry.is_adaptive, recipe.window, pins, recipe.seed, shown, bool(job.row.history.segment)
 
 
 def pack(layers: Sequence[Sequences], seen: Observation | None = None) -> None:

@@ -18,7 +18,6 @@ from turboquant_hf.format.notes import UNSEEN
 from turboquant_hf.kernels.backend import backend_for
 from turboquant_hf.kernels.tables import ENDLESS, Geometry, Tables
 from turboquant_hf.policy import schedule
-from turboquant_hf.policy.planning import Tally
 from turboquant_hf.storage import cropping, reserving
 from turboquant_hf.storage.contents import Contents, contents_of, rows_of
 from turboquant_hf.storage.history import mapped
@@ -57,13 +56,9 @@ class Sequences:
 
     def _use(self, geometry: Geometry) -> None:
         self.geometry, self.backend = geometry, backend_for(self.device, geometry.sides)
-        self.device_type, self._counts = (
-            self.device.type,
-            self._counts.to(self.device, non_blocking=self.device != _CPU),
-        )
+        self.device_type = self.device.type
+        self._counts = self._counts.to(self.device, non_blocking=self.device != _CPU)
         self.forms = tuple(Form(*side[:3], bool(side.layout)) for side in geometry.sides)
-        self.width = max(form.width for form in self.forms)
-        self.is_adaptive = any(layout.method.is_adaptive for layout in geometry.layouts)
 
     @property
     def device(self) -> torch.device:
@@ -109,15 +104,8 @@ class Sequences:
         with bookkeeping(self.device):
             table, extent = table_of(rows, self.geometry, self._counts, self._split_pages(rows, tokens), ENDLESS)
             memory = memory_of(rows, self.geometry, self.device)
-            return Tables(
-                torch.from_numpy(table).to(self.device, non_blocking=True),
-                lengths,
-                self.geometry,
-                extent,
-                memory,
-                False,
-                [*rows, self._counts],
-            )
+            words = torch.from_numpy(table).to(self.device, non_blocking=True)
+            return Tables(words, lengths, self.geometry, extent, memory, False, [*rows, self._counts])
 
     def call_tables(self, tokens: int) -> Tables:
         """Of just the size needed. They go on showing these rows, whatever happens to the layer later."""
@@ -173,11 +161,7 @@ class Sequences:
     # When upkeep is due
 
     def packing_length(self, row: Row) -> int:
-        return (
-            schedule.packing_length(self.settings.recipe, self.width, row.history.end)
-            if self.geometry.layouts
-            else ENDLESS
-        )
+        return self.settings.packing_length(self.geometry, row.history.end)
 
     def _eviction_length(self, row: Row, length: int) -> int:
         """When a page, or as many exact tokens as a window has slack, will have left the sliding window."""
@@ -204,22 +188,6 @@ class Sequences:
     def due(self) -> int:
         """The length at which a step of one token next needs upkeep."""
         return min(self._due, self._limit)
-
-    def log_size(self, tally: Tally, capacity: int, is_packed: bool = True) -> int:
-        settings = self.settings
-        if not self.geometry.layouts or settings.extra_key_bits:
-            return 0
-        if self.is_adaptive and not is_packed:
-            return schedule.first_log_size(settings.recipe, self.width, capacity)
-        return schedule.log_size(settings.recipe, self.is_adaptive, tally.real + capacity, tally.until_fit - capacity)
-
-    def capacity(self, side: int, tokens: int, is_packed: bool) -> int:
-        """Of a window that must hold so many."""
-        if is_packed and self.forms[side].packs:
-            return max(tokens, self.settings.recipe.window + PAGE)
-        if self.forms[side].packs and not self.fixed:
-            return tokens + schedule.slack_before_packing(tokens)
-        return tokens + schedule.slack(tokens, bool(self.fixed))
 
     # Tokens
 
@@ -373,7 +341,9 @@ class Sequences:
         """Hold these rows in place of its own, in a new pool."""
 
         def shape_for(row: Contents) -> TailShape:
-            capacities = (self.capacity(side, row.length - row.starts[side], bool(row.history.runs)) for side in (0, 1))
+            recipe, state = self.settings.recipe, (bool(row.history.runs), bool(self.fixed))
+            sides = zip(row.starts, self.forms, strict=True)
+            capacities = (schedule.capacity(recipe, row.length - start, form.packs, *state) for start, form in sides)
             return TailShape(self.forms, tuple(capacities), row.parts.pins.shape[1], row.parts.log.shape[1])
 
         with bookkeeping(device):

@@ -7,6 +7,7 @@ from typing import Any
 from turboquant_hf.kernels.tables import ENDLESS, Geometry, Side
 from turboquant_hf.policy import pinning, schedule
 from turboquant_hf.policy.allotting import Account
+from turboquant_hf.policy.planning import Tally
 from turboquant_hf.recipe import Recipe
 from turboquant_hf.storage.pool import Commons
 
@@ -36,6 +37,16 @@ class Settings:
     @property
     def extra_key_bits(self) -> int:
         return schedule.BLIND_KEY_BITS if self.is_blind and not self.has_queries else 0
+
+    def packing_length(self, geometry: Geometry, end: int) -> int:
+        return schedule.packing_length(self.recipe, geometry.width, end) if geometry.layouts else ENDLESS
+
+    def log_size(self, geometry: Geometry, tally: Tally, capacity: int, is_packed: bool = True) -> int:
+        if not geometry.layouts or self.extra_key_bits:
+            return 0
+        if geometry.is_adaptive and not is_packed:
+            return schedule.first_log_size(self.recipe, geometry.width, capacity)
+        return schedule.log_size(self.recipe, geometry.is_adaptive, tally.real + capacity, tally.until_fit - capacity)
 
     def pins(self, length: int, sinks: int = 0) -> int:
         """For a row that is packed at this length."""

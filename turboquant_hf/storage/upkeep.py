@@ -25,13 +25,12 @@ def _wanted(job: Job, tokens: int) -> tuple[TailShape, tuple[int, ...]]:
     needed_from = layer.settings.needed_from(job.length)
     reserve = layer.pool.reserve
     is_out_of_reach = reserve and row.tail.block.slab is not reserve and not layer.backend.FOLLOWS_ADDRESSES
-    # No step may follow a prompt, so it gets just the room that it needs.
-    is_lean = tokens > schedule.STEP_TOKENS and bool(row.history.runs) and not layer.fixed
+    recipe, is_packed = layer.settings.recipe, bool(row.history.runs)
+    is_lean = tokens > schedule.STEP_TOKENS and is_packed and not layer.fixed
     for side, form in enumerate(shape.forms):
         start = starts[side] if form.packs else max(starts[side], needed_from)
-        capacity = layer.capacity(side, job.length + tokens - start, bool(row.history.runs))
-        if is_lean and form.packs:
-            capacity = min(capacity, job.length + tokens - start + schedule.slack(0, is_fixed=False))
+        held = job.length + tokens - start
+        capacity = schedule.capacity(recipe, held, form.packs, is_packed, bool(layer.fixed), is_lean)
         spare = schedule.slack(min(capacity, layer.settings.sliding_window), bool(layer.fixed))
         is_short = job.length + tokens > starts[side] + capacities[side]
         is_wasteful = start - starts[side] > spare or capacities[side] > capacity + spare + schedule.STEP_TOKENS
@@ -40,9 +39,8 @@ def _wanted(job: Job, tokens: int) -> tuple[TailShape, tuple[int, ...]]:
     if (tuple(capacities), tuple(starts)) == (shape.capacities, row.tail.starts):
         return shape, row.tail.starts
     resized = shape._replace(capacities=tuple(capacities))
-    log_size = layer.log_size(
-        row.tally, max(resized.marks, (layer.settings.recipe.window + PAGE) * is_lean), bool(row.history.runs)
-    )
+    room = max(resized.marks, (recipe.window + PAGE) * is_lean)
+    log_size = layer.settings.log_size(layer.geometry, row.tally, room, is_packed)
     if is_lean:
         log_size = min(log_size, shape.log_size + tokens // LOG_SPACING + 1)
     return resized._replace(log_size=log_size), tuple(starts)

@@ -17,6 +17,7 @@ from turboquant_hf.format.layout import PAGE
 from turboquant_hf.hf import routing
 from turboquant_hf.hf.cache import TurboQuantCache
 from turboquant_hf.hf.layer import PackedLayer
+from turboquant_hf.hf.model import ModelFacts
 from turboquant_hf.hf.running import forward
 from turboquant_hf.hf.serving.memory import Memory
 from turboquant_hf.hf.serving.paged import PackedPagedCache
@@ -82,15 +83,6 @@ def _layers(model: Any, recipe: Recipe) -> tuple[list[Bounds], list[torch.device
     return found, [plain.keys.device for plain in probed]
 
 
-def _longest(model: Any) -> int:
-    """Past this, RoPE would change with a pass's longest request, and so one request would change another's keys."""
-    config = model.config.get_text_config()
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        return rope["original_max_position_embeddings"]
-    return config.max_position_embeddings if rope.get("rope_type") == "dynamic" else ENDLESS - 1
-
-
 def _new_request(layers: list[Bounds], devices: list[torch.device]) -> Request:
     """With its own copy of the settings, through which layers trade bits."""
     own = zip(copy.deepcopy([layer.settings for layer in layers]), layers, devices, strict=True)
@@ -131,7 +123,8 @@ class PackedManager(api.ContinuousBatchingManager):
         config, model = self.continuous_batching_config, self.model
         # Half a batch is left for steps.
         block = min(BLOCK, max(config.max_batch_tokens // 2, 1))
-        memory = Memory(self._capacity(), self.layers, block, config.allow_block_sharing, _longest(model))
+        longest = ModelFacts(model.config).steady_context or ENDLESS - 1  # or one request would change another's keys
+        memory = Memory(self._capacity(), self.layers, block, config.allow_block_sharing, longest)
         if not memory.longest:
             raise MemoryError(f"{memory.capacity:,} bytes of cache hold no request: raise num_blocks or free memory")
         cache = PackedPagedCache(memory, partial(_new_request, self.layers, self.devices), config.max_batch_tokens)

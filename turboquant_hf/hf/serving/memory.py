@@ -29,7 +29,6 @@ class Prefix:
     parent: "Prefix | None"
     length: int
     nbytes: int  # its parents' included
-    holders: Counter[bool] = field(default_factory=Counter)  # by whether only requests count, or memory too
     layers: dict[int, Sequences] = field(default_factory=dict)  # as they were at its end, while it is remembered
 
     @property
@@ -51,6 +50,22 @@ class Claim:
         return self.nbytes - (self.prefix.nbytes if self.prefix else 0)
 
 
+class _Holders(Counter[Prefix]):
+    """How many hold each prefix. One that is held holds its parent."""
+
+    def change(self, prefix: Prefix | None, by: int) -> int:
+        """Add or remove a holder. Returns the change in the bytes that are held."""
+        nbytes = 0
+        while prefix:
+            self[prefix] += by
+            if self[prefix] != (by > 0):
+                break
+            if by < 0:
+                del self[prefix]
+            nbytes, prefix = nbytes + by * prefix.own_bytes, prefix.parent
+        return nbytes
+
+
 class Memory:
     def __init__(self, capacity: int, layers: Sequence[Bounds], block: int, shares: bool, longest: int) -> None:
         self.capacity, self.layers, self.block = capacity, layers, block
@@ -59,6 +74,7 @@ class Memory:
         self.claims: dict[str, Claim] = {}
         self.remembered: OrderedDict[bytes, Prefix] = OrderedDict()
         self.used = self.claimed = 0  # What requests have not claimed is given up when it is needed.
+        self._users, self._claimants = _Holders(), _Holders()  # Being remembered is a use, but no claim.
         self._awaited = Counter[bytes]()  # by requests that have not started
         self._bytes_for_pages = lru_cache(2**12)(self._most_bytes)
         self.longest = bisect_right(range(1, longest + 1), capacity, key=self.bytes_for)
@@ -74,21 +90,11 @@ class Memory:
     def _tails(self, prefix: Prefix) -> int:
         return sum(layer.tail(prefix.length, is_decoding=self.block < LONG_PROMPT) for layer in self.layers)
 
-    def _hold(self, prefix: Prefix | None, change: int, is_claim: bool = False) -> int:
-        """Add or remove a holder. Returns the change in the bytes that any holds, or in those that are claimed."""
-        nbytes = 0
-        while prefix:
-            prefix.holders[is_claim] += change
-            if prefix.holders[is_claim] != (change > 0):
-                break
-            nbytes, prefix = nbytes + change * prefix.own_bytes, prefix.parent
-        return nbytes
-
     def _change(self, claim: Claim, nbytes: int, prefix: Prefix | None) -> None:
         before, old = claim.own_bytes, claim.prefix
         claim.nbytes, claim.prefix = nbytes, prefix
-        self.used += claim.own_bytes - before + self._hold(prefix, 1) + self._hold(old, -1)
-        self.claimed += claim.own_bytes - before + self._hold(prefix, 1, True) + self._hold(old, -1, True)
+        self.used += claim.own_bytes - before + self._users.change(prefix, 1) + self._users.change(old, -1)
+        self.claimed += claim.own_bytes - before + self._claimants.change(prefix, 1) + self._claimants.change(old, -1)
 
     def _stop_waiting(self, claim: Claim) -> None:
         for digest in claim.digests:
@@ -98,7 +104,7 @@ class Memory:
 
     def _forget(self, digest: bytes) -> None:
         prefix = self.remembered.pop(digest)
-        self.used, prefix.layers = self.used - self._tails(prefix) + self._hold(prefix, -1), {}
+        self.used, prefix.layers = self.used - self._tails(prefix) + self._users.change(prefix, -1), {}
 
     def _make_room(self, nbytes: int, spares: set[bytes] | Counter[bytes]) -> bool:
         """By forgetting prefixes: those that nobody waits for first, and of those the least recently used."""
@@ -156,7 +162,8 @@ class Memory:
             prefix = Prefix(claim.prefix, length, sum(layer.history(length) for layer in self.layers))
             if not self._make_room(self._tails(prefix), set() if digest in self._awaited else self._awaited):
                 return None
-            self.remembered[digest], self.used = prefix, self.used + self._tails(prefix) + self._hold(prefix, 1)
+            self.remembered[digest] = prefix
+            self.used += self._tails(prefix) + self._users.change(prefix, 1)
         self._change(claim, claim.nbytes, prefix)
         return prefix.layers
 
