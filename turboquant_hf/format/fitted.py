@@ -66,11 +66,11 @@ class Spectrum(NamedTuple):
         """`trust` is how far the moments are believed over their shrunken forms, in sizing coordinates."""
         device, width = covariance.matrix.device, covariance.matrix.shape[3]
         solver = device if device.type == "cuda" else torch.device("cpu")  # not every device has float64
-        tokens, shrunk = (x.to(solver) for x in (covariance.normalised(), covariance.conditioned()))
+        tokens, shrunk = (x.to(solver) for x in covariance.forms())
         if queries:
             # Huge keys meet tiny queries, and the other way round, so much of these products cancels.
-            tokens, shrunk, metric = tokens.double(), shrunk.double(), queries.normalised().to(solver).double()
-            root = torch.linalg.cholesky_ex(queries.conditioned().to(solver).double()).L
+            tokens, shrunk, metric, steady = (x.to(solver).double() for x in (tokens, shrunk, *queries.forms()))
+            root = torch.linalg.cholesky_ex(steady).L
             spectrum, directions = torch.linalg.eigh(root.mT @ shrunk @ root)
             into, back = root @ directions, torch.linalg.solve_triangular(root, directions.mT, upper=False, left=False)
             reaches, signal = (back @ metric * back).sum(3).clamp_min(0), (tokens * metric).sum((2, 3))
@@ -101,6 +101,6 @@ class Spectrum(NamedTuple):
     def levelled(self, bits: Tensor) -> tuple[Tensor, Tensor]:
         """The basis with each group of equal `bits` at one variance, since they share a scale; and `importance`."""
         is_peer = (bits[..., None] == bits[..., None, :]).float()
-        variances = (is_peer @ self.variances[..., None])[..., 0] / is_peer.sum(-1)
+        variances = (is_peer * self.variances[..., None, :]).sum(-1) / is_peer.sum(-1)
         importance = variances.square() / self.variances.square().mean(2, keepdim=True)
         return self.basis * variances.sqrt()[..., None], importance

@@ -46,21 +46,16 @@ class Moment(NamedTuple):
         count = valid.sum(-1).float()[:, None, None, None]
         return cls(vectors.mT @ vectors / count.clamp_min(1), count)
 
-    def normalised(self) -> Tensor:
-        """Scaled to a mean diagonal of 1. Without usable vectors it is the identity."""
-        size = self.matrix.diagonal(dim1=2, dim2=3).mean(-1)[..., None, None]
-        return (self.matrix / size).where((size > 1e-30) & size.isfinite(), self._identity)
+    def forms(self) -> tuple[Tensor, Tensor]:
+        """It is scaled to a mean diagonal of 1, and without usable vectors is the identity.
 
-    def conditioned(self) -> Tensor:
-        """The same, shrunk toward its diagonal to be positive definite, the more the fewer vectors it rests on."""
-        width = self.matrix.shape[-1]
+        The second form is shrunk toward its diagonal to be positive definite, the more the fewer vectors it rests on.
+        """
+        width, size = self.matrix.shape[3], self.matrix.diagonal(dim1=2, dim2=3).mean(-1)[..., None, None]
+        identity = torch.eye(width, device=self.matrix.device, dtype=torch.float32)
+        plain = (self.matrix / size).where((size > 1e-30) & (size < torch.inf), identity)
         scarcity = (width / (width + 4 * self.samples)) ** 2
-        shrunk = toward_diagonal(self.normalised(), (SHRINKAGE + scarcity).clamp_max(1))
-        return shrunk + (_FLOOR + scarcity**3) * self._identity
-
-    @property
-    def _identity(self) -> Tensor:
-        return torch.eye(self.matrix.shape[-1], device=self.matrix.device, dtype=torch.float32)
+        return plain, toward_diagonal(plain, (SHRINKAGE + scarcity).clamp_max(1)) + (_FLOOR + scarcity**3) * identity
 
 
 def mean(vectors: Tensor, valid: Tensor) -> Tensor:

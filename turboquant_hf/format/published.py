@@ -16,7 +16,7 @@ class Published(Method):
         """With several widths, channels are put in order of size, so that the largest fall in the widest group."""
         if len(layout.index_groups) == 1:
             return Fit()
-        sizes = Moment.of(tokens).conditioned()[0].diagonal(dim1=1, dim2=2)
+        sizes = Moment.of(tokens).forms()[1][0].diagonal(dim1=1, dim2=2)
         sizes = torch.nn.functional.pad(sizes, (0, layout.padded - layout.width))
         order = torch.eye(layout.padded, device=sizes.device, dtype=torch.float32)[sizes.argsort(-1, descending=True)]
         return Fit(basis=Basis(finished(layout, order, seed), torch.ones_like(sizes)))

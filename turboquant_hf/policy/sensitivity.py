@@ -28,16 +28,16 @@ def _exposure(
     tokens: Tokens, queries: Tensor, asked_at: Tensor, spreads: Tensor, reach: int, window: int, pins: int
 ) -> Tensor:
     """[rows, heads, 3]: squared attention on packed tokens, times logits' variance and alone; outputs' variance."""
-    weights, sees_any, masks = queries @ tokens.keys.mT, queries.new_zeros((), dtype=torch.bool), []
-    # Masks cost more than products do, so the large one is made once for all heads.
+    weights, nearest, masks = queries @ tokens.keys.mT, [], []
+    # Masks cost more than products do. So the large one is made once for all heads, and in floats, which vectorise.
     parts = [slice(count := tokens.pins.shape[2]), slice(count, None)]
     for part, held_at in zip(parts, (tokens.pins, tokens.positions[:, None]), strict=True):
-        ages = asked_at[:, None, :, None] - held_at.masked_fill(held_at < 0, 2**30)[:, :, None]
-        sees = (ages >= 0) & (ages < reach)
-        weights[..., part] += torch.where(sees, 0, -1e30)
-        sees_any = sees_any | sees.any(3, keepdim=True)
-        masks.append((ages >= window + PAGE // 4).float())
-    weights, is_real = weights.softmax(3), queries.any(3, keepdim=True) & sees_any
+        ages = (asked_at[:, None, :, None] - held_at.masked_fill(held_at < 0, 2**30)[:, :, None]).float()
+        out_of_sight = ages.clamp(0, reach - 1).sub_(ages).abs_()
+        weights[..., part].sub_(out_of_sight, alpha=1e20)
+        nearest.append(out_of_sight.amin(3, keepdim=True) if ages.shape[3] else ages.new_ones(()))
+        masks.append(ages.sub_(window + PAGE // 4 - 1).clamp_(0, 1))
+    weights, is_real = weights.softmax(3), queries.any(3, keepdim=True) & (torch.minimum(*nearest) == 0)
     shares, outputs = is_real / is_real.sum(2, keepdim=True).clamp_min(1), weights @ tokens.values
     variance = (shares * (outputs - shares.mT @ outputs).square()).sum((2, 3))
     for part, is_packed in zip(parts, masks, strict=True):

@@ -20,7 +20,7 @@ class Sight(NamedTuple):
     def of(cls, sees: Tensor) -> Self:
         """From booleans [batch or 1, queries or 1, span]."""
         sees_any, earliest = sees.max(2)
-        return cls(sees.amax(1), earliest.where(sees_any, -1))
+        return cls(sees.view(torch.uint8).amax(1).bool(), earliest.where(sees_any, -1))
 
     @classmethod
     def from_mask(cls, mask: Tensor) -> Self:

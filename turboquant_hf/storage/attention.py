@@ -1,5 +1,7 @@
 """Attention over one layer's tokens, by the best route for the call at hand. Each function also names its route."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -7,12 +9,14 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from turboquant_hf.format.layout import KEYS, VALUES
 from turboquant_hf.kernels.backend import Backend
 from turboquant_hf.kernels.reference.softmax import masked, softened, weights_of
-from turboquant_hf.kernels.tables import Queries, Tables
+from turboquant_hf.kernels.tables import ENDLESS, Queries, Tables
 from turboquant_hf.storage.pool import PagePool
 
 # Beyond this many queries a KV head, attention is bound by arithmetic and not by memory, and
 # dequantizing each head once for the device's own SDPA usually costs less than the packed kernels.
 MOST_PACKED_QUERIES = 64
+# Enough for a CPU's SDPA to run at full speed.
+_BLOCK_QUERIES = 256
 
 
 def is_many(tables: Tables, side: int, vectors: Tensor) -> bool:
@@ -45,25 +49,36 @@ def _dense(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, sca
     return sdpa(query, keys, values, mask, scale=scale)
 
 
+def _blocks(mask: Tensor | None, dtype: torch.dtype, is_cut: bool) -> Iterator[tuple[slice, slice, Tensor | None]]:
+    """Queries, the keys up to the last that they see, and their additive mask. Cutting spares what causality hides."""
+    if mask is None or mask.dtype != torch.bool:
+        yield slice(None), slice(None), mask
+        return
+    step = _BLOCK_QUERIES if (is_cut := is_cut and mask.shape[2] > 1) else ENDLESS
+    for start in range(0, mask.shape[2], step):
+        sees = mask.view(torch.uint8)[:, :, start : start + step]
+        seen = slice(sees.shape[3] - int(sees.amax(2).amax((0, 1)).flip(0).argmax()) if is_cut else None)
+        # -1 and -inf, which vector instructions make in a fifth of the time that SDPA would take for 0 and -inf
+        yield slice(start, start + step), seen, sees[..., seen].to(dtype).reciprocal_().neg_()
+
+
 def _by_head(backend: Backend, tables: Tables, queries: Queries) -> Tensor:
     """Of packed tokens only one KV head is ever dense, so chunked prefill keeps the memory saved.
 
-    The large temporaries come from a pool, since a CPU's heap would keep one set of them for each layer.
+    Its keys and values come from a pool, since a CPU's heap would keep one set of them for each layer.
     """
-    query, mask, sides = queries.vectors, queries.mask, tables.geometry.sides
-    heads, pool = sides[KEYS].heads, PagePool(query.device)
-    if mask is not None and mask.dtype == torch.bool:
-        bias = pool.allocate([(tuple(mask.shape), query.dtype)])[0].tensor
-        mask = bias.fill_(-torch.inf).masked_fill_(mask, 0)  # once, not inside each call
-    parts = heads if tables.extent.splits else 1
-    masks = mask.chunk(parts, 1) if mask is not None and mask.shape[1] > 1 else [mask] * parts
+    query, sides = queries.vectors, tables.geometry.sides
+    heads, blocks = sides[KEYS].heads, [*_blocks(queries.mask, query.dtype, not backend.IS_ASYNCHRONOUS)]
+    parts, out = heads if tables.extent.splits else 1, query.new_empty(*query.shape[:3], sides[VALUES].width)
     specs = [((len(query), heads // parts, queries.size, side.width), side.dtype) for side in sides]
-    outputs, (keys, values) = [], (block.tensor for block in pool.allocate(specs))
-    for part, (group, group_mask) in enumerate(zip(query.chunk(parts, 1), masks, strict=True)):
-        for side, out in ((KEYS, keys), (VALUES, values)):
-            backend.dequantize(tables, side, queries.origin, part * heads // parts, out)
-        outputs.append(_dense(group, keys, values, group_mask, queries.scale))
-    return torch.cat(outputs, 1)
+    keys, values = (block.tensor for block in PagePool(query.device).allocate(specs))
+    for part, (group, result) in enumerate(zip(query.chunk(parts, 1), out.chunk(parts, 1), strict=True)):
+        for side, dense in ((KEYS, keys), (VALUES, values)):
+            backend.dequantize(tables, side, queries.origin, part * heads // parts, dense)
+        for own, seen, mask in blocks:
+            bias = mask.chunk(parts, 1)[part] if mask is not None and mask.shape[1] > 1 else mask
+            result[:, :, own] = _dense(group[:, :, own], keys[:, :, seen], values[:, :, seen], bias, queries.scale)
+    return out
 
 
 def _in_steps(backend: Backend, tables: Tables, queries: Queries) -> Tensor:

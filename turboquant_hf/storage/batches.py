@@ -24,9 +24,14 @@ class Job(NamedTuple):
         return self.layer.rows[self.place]
 
 
+def at_once(layer: Sequences, words: int) -> int:
+    """How many things of so many words a batch has room for."""
+    return max(_MOST_WORDS[layer.backend.IS_ASYNCHRONOUS] // max(words, 1), 1)
+
+
 def batch_size(job: Job, words: int) -> int:
     """For jobs like this one, if each needs so many words or its own tail's."""
-    return max(_MOST_WORDS[job.layer.backend.IS_ASYNCHRONOUS] // max(job.row.tail.block.shape[0], words, 1), 1)
+    return at_once(job.layer, max(job.row.tail.block.shape[0], words))
 
 
 def batches(
@@ -50,9 +55,7 @@ class Batch:
     ) -> None:
         """Give each job its new row, if any, and a new tail with its recent tokens and what `pin` writes."""
         jobs, old = self.jobs, self.tails
-        is_brief = (
-            rows is None and max(shape.capacities) - max(old.shape.capacities) <= PAGE
-        )  # a window that is growing
+        is_brief = rows is None and max(shape.capacities) - max(old.shape.capacities) <= PAGE  # a growing window
         blocks = [
             job.row.tail.block
             if shape == old.shape and job.layer.may_overwrite_tails()

@@ -12,13 +12,15 @@ from turboquant_hf.format.bases import Basis, Encoder, encoder_for, plain_basis
 from turboquant_hf.format.layout import PAGE, Layout
 from turboquant_hf.format.moments import mean
 from turboquant_hf.policy.visibility import or_all
-from turboquant_hf.storage.batches import Job
+from turboquant_hf.storage.batches import Job, at_once
 from turboquant_hf.storage.history import RUN_PAGES, Run, Segment, run_pages
 from turboquant_hf.storage.pool import Block, Spec, write
 from turboquant_hf.storage.tails import Tails
 
 # Pages encoded at once, which bounds the float32 copy that a long prompt needs.
 _BLOCK = 2 * RUN_PAGES
+# Words of a batch that each element of such a copy stands for, so that a CPU's stay in its cache.
+_FLOAT_COPY = 8
 
 
 class Piece(NamedTuple):
@@ -87,9 +89,8 @@ class Encoding:
         if pieces[0].unfinished:
             return _stacked([piece.unfinished.means[side] for piece in pieces if piece.unfinished]).transpose(1, 2)
         pages, valid = vectors.unflatten(2, (-1, PAGE)), or_all(self._of_jobs(typical, pieces).unflatten(1, (-1, PAGE)))
-        if self.layer.backend.IS_ASYNCHRONOUS:
-            return mean(pages, valid)
-        return torch.cat([mean(*pair) for pair in zip(pages.split(2, 2), valid.split(2, 1), strict=True)], 2)
+        step = at_once(self.layer, _FLOAT_COPY * pages[:, :, 0].numel())
+        return torch.cat([mean(*pair) for pair in zip(pages.split(step, 2), valid.split(step, 1), strict=True)], 2)
 
     def _encode(
         self, side: int, layout: Layout, pieces: Sequence[Piece], runs: list[Run[Block]], is_typical: Tensor

@@ -35,6 +35,7 @@ class Packer(Batch):
         self.prompt_tokens = seen.tokens if seen else 0
         self.seen = seen if seen and seen.queries is not None else None
         self.start, self.end = jobs[0].row.history.end, schedule.packing_end(self.layer.settings.recipe, self.length)
+        self.is_marked = bool(seen and seen.marks is not None and seen.marks.shape[1] >= self.length - self.start)
         self.encoding = Encoding(jobs, self.tails)
 
     def _queries(self, most: int, spread: bool) -> Sample | None:
@@ -51,8 +52,10 @@ class Packer(Batch):
     def survey(self) -> Tensor:
         """[jobs, waiting + 2] on the device: the marks, whether a basis misfits, and whether queries are scarce."""
         tails, whole = self.tails, pages_for(self.start) * PAGE
-        waiting = (tails.recent(side, self.start, self.length) for side in (KEYS, VALUES))
-        marks = visibility.settled(tails.marks(self.start, self.length), waiting)
+        marks = tails.marks(self.start, self.length)
+        if not self.is_marked:
+            waiting = (tails.recent(side, self.start, self.length) for side in (KEYS, VALUES))
+            marks = visibility.settled(marks, waiting)
         findings = pad(marks, (0, 2))
         if self.layer.geometry.is_adaptive and self.jobs[0].row.history.segment and whole < self.end:
             is_seen = marks[:, whole - self.start : self.end - self.start] == SEEN
