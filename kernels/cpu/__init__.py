@@ -82,21 +82,18 @@ def _block(queries: int) -> int:
     return -(-queries // -(-queries // _MOST_QUERIES))
 
 
-def _tokens(*tensors: Tensor) -> np.ndarray:
-    def fields(x: Tensor) -> tuple[int, ...]:
-        strides = (stride * x.itemsize for stride in broadcast_strides(x))
-        return x.data_ptr(), x.shape[1], x.shape[2], x.shape[3] * x.itemsize, *strides
-
-    return np.array([fields(x) for x in tensors], copying.TOKENS)
+def _tokens(x: Tensor) -> bytes:
+    return copying.pack_tokens(x.data_ptr(), x.itemsize, *x.shape, *x.stride()[:3])
 
 
 def append(tables: Tables, keys: Tensor, values: Tensor, starts: Tensor | None) -> None:
-    keys, values = with_dense_vectors(keys), with_dense_vectors(values)
-    copying.append(tables.table.data_ptr(), tables.lengths.numpy(), _tokens(keys, values), _address(starts))
+    keys, values, lengths = with_dense_vectors(keys), with_dense_vectors(values), tables.lengths
+    sources = _tokens(keys) + _tokens(values)
+    copying.append(tables.table.data_ptr(), lengths.data_ptr(), *lengths.shape, sources, _address(starts))
 
 
 @cache
-def _routines(geometry: Geometry, block: int, has_pages: bool, form: Form) -> np.ndarray:
+def _routines(geometry: Geometry, block: int, has_pages: bool, form: Form) -> bytes:
     def of(side: int) -> calls.Routines:
         (_, width, dtype, layout), lanes = geometry.sides[side], form.lanes
         product = dense.dots if side == KEYS else dense.sums
@@ -122,7 +119,7 @@ def _routines(geometry: Geometry, block: int, has_pages: bool, form: Form) -> np
         wide = floats.sum_page(layout, block, lanes, integer_values.MOST_VALUE_BITS + 1)
         return routines._replace(integers=integer_values.sum_pages(layout.columns, block, form), floats=wide)
 
-    return np.array([of(KEYS), of(VALUES)], calls.ROUTINES)
+    return np.array([of(KEYS), of(VALUES)], calls.ROUTINES).tobytes()
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -130,25 +127,31 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def _run(mode: int, tables: Tables, queries: Queries) -> Tensor:
-    vectors, mask, sinks, geometry = queries.vectors, queries.mask, queries.sinks, tables.geometry
+    vectors, tokens, origin, size, scale, mask, starts, notes, softcap, sinks = queries
+    geometry, extent, form = tables.geometry, tables.extent, forms.chosen()
     is_native = vectors.dtype == torch.float32 or (vectors.dtype == torch.bfloat16 and mode == calls.ATTEND)
-    given, mask_strides = (vectors if is_native else vectors.float()).contiguous(), [0, 0, 0]
+    given, masking = (vectors if is_native else vectors.float()).contiguous(), calls.NO_MASK
     (rows, query_heads, count, _), values = given.shape, geometry.sides[VALUES]
     if mode == calls.LOGITS:
-        out = given.new_zeros(rows, query_heads, count, queries.size)
+        out = given.new_zeros(rows, query_heads, count, size)
     else:
         out = given.new_empty(rows, query_heads, count, values.width)
     if mask is not None:
         mask = with_dense_vectors(mask if mask.dtype == torch.bool else mask.float())
-        mask_strides = [stride * mask.itemsize for stride in broadcast_strides(mask)]
-    heads = (values if mode == calls.WEIGHTED_SUM else geometry.sides[KEYS]).heads
-    block = _block(max(query_heads // heads * (count if queries.starts is None else queries.tokens), 1))
+        strides = (stride * mask.itemsize for stride in broadcast_strides(mask))
+        masking = calls.Masking(mask.data_ptr(), mask.dtype == torch.bool, *strides)
+    if sinks is not None:
+        sinks = sinks.float().contiguous()
+    heads = geometry.sides[KEYS].heads
+    if mode == calls.WEIGHTED_SUM:  # Weights that a model hands in may be negative.
+        heads, form = values.heads, Form(form.lanes)
+    block = _block(asked := max(query_heads // heads * (count if starts is None else tokens), 1))
     call = calls.Call(
         mode=mode,
         table=tables.table.data_ptr(),
         lengths=tables.lengths.data_ptr(),
         lengths_stride=tables.lengths.stride(0),
-        rows=tables.extent.rows,
+        rows=extent.rows,
         heads=heads,
         sliding_window=geometry.sliding_window,
         vectors=given.data_ptr(),
@@ -157,25 +160,20 @@ def _run(mode: int, tables: Tables, queries: Queries) -> Tensor:
         group=query_heads // heads,
         queries=count,
         block=block,
-        tokens=queries.tokens,
-        origin=queries.origin,
-        size=queries.size,
-        notes=queries.notes,
-        starts=_address(queries.starts),
-        sinks=_address(sinks := None if sinks is None else sinks.float().contiguous()),
-        mask=_address(mask),
-        mask_is_bool=mask is not None and mask.dtype == torch.bool,
-        mask_row=mask_strides[0],
-        mask_head=mask_strides[1],
-        mask_query=mask_strides[2],
-        scale=queries.scale,
-        softcap=queries.softcap,
+        tokens=tokens,
+        origin=origin,
+        size=size,
+        notes=notes,
+        starts=_address(starts),
+        sinks=_address(sinks),
+        scale=scale,
+        softcap=softcap,
         skip=geometry.skip,
     )
-    # Weights that a model hands in may be negative.
-    form = forms.chosen() if mode != calls.WEIGHTED_SUM else Form(forms.chosen().lanes)
-    operands = np.array([call], calls.CALL), _routines(geometry, block, tables.extent.splits > 0, form)
-    launch(attention.attend, *operands, *attention.scratch_for(*operands))
+    blocks, routines = -(-asked // block), _routines(geometry, block, extent.splits > 0, form)
+    results = np.empty((heads, blocks, extent.splits + extent.rows, block, values.width + 2), np.float32)
+    progress = np.zeros((extent.rows, heads, blocks, 2), np.int64)
+    launch(attention.attend, calls.pack(*call, *masking), routines, results, progress)
     return out if is_native else out.to(vectors.dtype)
 
 

@@ -12,7 +12,9 @@ import numpy as np
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES
 from turboquant_hf.kernels.cpu.calls import (
     ATTEND,
+    CALL,
     LOGITS,
+    ROUTINES,
     WEIGHTED_SUM,
     Task,
     exchange,
@@ -27,7 +29,7 @@ from turboquant_hf.kernels.cpu.calls import (
 from turboquant_hf.kernels.cpu.copying import row_of, split_of
 from turboquant_hf.kernels.cpu.intrinsics import fetch_add, pointer, run
 from turboquant_hf.kernels.cpu.jit import kernel
-from turboquant_hf.kernels.cpu.loops import Array, Record, f32, scratch, take, zeros
+from turboquant_hf.kernels.cpu.loops import Array, Record, borrowed, f32, scratch, take, zeros
 from turboquant_hf.kernels.cpu.softmax import MASSES, PEAK, TOTAL
 from turboquant_hf.kernels.cpu.splits import score_split, sum_split
 from turboquant_hf.kernels.cpu.threads import Team, in_parallel
@@ -108,7 +110,8 @@ def _weigh(call: Record, keys: Record, task: Task, split: Record, scores: Array,
                 own[pin - start] = -np.inf
         run(keys.softmax, 0, 0, own.ctypes.data, sums.ctypes.data, split.pages, 0)
         out[r, -2], out[r, -1] = sums[PEAK], sums[TOTAL]
-        least = share * known[r, -1] * np.exp(known[r, -2] - sums[PEAK]) if share and sums[TOTAL] else 0
+        exact = known[r, -1] * np.exp(known[r, -2] - sums[PEAK])
+        least = share * (exact + sums[TOTAL]) if share and sums[TOTAL] else 0
         for i in range(split.pages):
             is_read[i] |= not sums[MASSES + i] <= least
     fetch_add(row.counts, split.pages)
@@ -171,10 +174,10 @@ def _merge(call: Record, task: Task, results: Array) -> None:
 
 @kernel
 def _work(counter: Array, calls: Array, sides: Array, results: Array, progress: Array) -> None:
-    call, (heads, blocks, items) = calls[0], results.shape[:3]
+    call, (heads, blocks), last = calls[0], results.shape[:2], row_of(calls[0].table, calls[0].rows - 1)
     has_pages = sides[VALUES if call.mode == WEIGHTED_SUM else KEYS].basis != 0  # or else that side stays exact
-    splits, exact_tickets, ticket = items - call.rows, heads * call.rows * blocks, take(counter)
-    while ticket < heads * items * blocks:
+    splits, exact_tickets, ticket = last.first_split + last.splits, heads * call.rows * blocks, take(counter)
+    while ticket < heads * (call.rows + splits) * blocks:
         # Exact tokens go first, since splits judge their pages by them.
         # Blocks are innermost, so that they meet a split while it is still in cache.
         is_exact, block = ticket < exact_tickets, ticket % blocks
@@ -202,16 +205,11 @@ def _work(counter: Array, calls: Array, sides: Array, results: Array, progress: 
 
 
 @kernel
-def scratch_for(calls: Array, sides: Array) -> tuple[Array, Array]:
-    """What the threads share: each item's result; each task's count of items done, and whether the exact one is."""
-    call = calls[0]
-    last = row_of(call.table, call.rows - 1)
-    blocks = -(-call.group * (call.tokens if call.starts else call.queries) // call.block)
-    shape = (call.heads, blocks, last.first_split + last.splits + call.rows, call.block, sides[VALUES].width + 2)
-    return np.empty(shape, f32), np.zeros((call.rows, call.heads, blocks, 2), np.int64)
+def attend(team: Team, counter: Array, call: bytes, routines: bytes, results: Array, progress: Array) -> None:
+    """For a CALL, and the ROUTINES of keys and of values.
 
-
-@kernel
-def attend(team: Team, counter: Array, calls: Array, sides: Array, results: Array, progress: Array) -> None:
-    """`calls` holds one CALL, and `sides` the ROUTINES of keys and of values."""
-    in_parallel(team, _work, (counter, calls, sides, results, progress))
+    The threads share each item's result, [heads, blocks, items or more, block, width + 2], and for each task
+    [rows, heads, blocks, 2] its count of items done, and whether the exact one is.
+    """
+    records = np.frombuffer(call, CALL), np.frombuffer(routines, ROUTINES)
+    in_parallel(team, _work, (borrowed(counter), *records, borrowed(results), borrowed(progress)))

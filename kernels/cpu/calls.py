@@ -1,8 +1,9 @@
 """What the CPU's attention kernel is told, and how it reads queries and masks.
 
-Tensors arrive as addresses: converting them to arrays at every step would cost more than a short context does.
+Tensors arrive as addresses, and records as bytes: making arrays at each step would cost more than a short context.
 """
 
+from struct import Struct
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ class Routines(NamedTuple):
 
 
 class Call(NamedTuple):
-    """`tables.Queries` and its layer, in addresses and numbers. Mask strides are in bytes."""
+    """`tables.Queries` and its layer, in addresses and numbers."""
 
     mode: int
     table: int
@@ -58,18 +59,27 @@ class Call(NamedTuple):
     notes: int
     starts: int
     sinks: int  # float32
-    mask: int
-    mask_is_bool: int
-    mask_row: int
-    mask_head: int
-    mask_query: int
     scale: float
     softcap: float
     skip: float
 
 
+class Masking(NamedTuple):
+    """The rest of a call. Strides are in bytes."""
+
+    mask: int = 0
+    mask_is_bool: int = 0
+    mask_row: int = 0
+    mask_head: int = 0
+    mask_query: int = 0
+
+
+NO_MASK = Masking()
 ROUTINES = record(*Routines._fields)
-CALL = record(*((name, {int: np.int64, float: f32}[kind]) for name, kind in Call.__annotations__.items()))
+_FIELDS = {
+    name: {int: "q", float: "f"}[kind] for name, kind in (Call.__annotations__ | Masking.__annotations__).items()
+}
+CALL, pack = np.dtype([*_FIELDS.items()], align=True), Struct("".join(_FIELDS.values())).pack
 
 
 class Task(NamedTuple):

@@ -1,5 +1,7 @@
 """Numba kernels that move tokens: into the windows, and out of a layer for dequantizing."""
 
+from struct import Struct
+
 import numpy as np
 
 from turboquant_hf.format.layout import PAGE
@@ -10,8 +12,9 @@ from turboquant_hf.kernels.cpu.loops import Array, Record, from_bfloat16, parts_
 from turboquant_hf.kernels.tables import ENTRY, ROW, SPLIT, record
 
 ROW_BYTES, SPLIT_BYTES, ENTRY_BYTES = ROW.itemsize, SPLIT.itemsize, ENTRY.itemsize
-# A tensor [rows, heads, tokens, width]. Sizes and strides are in bytes.
-TOKENS = record("data", "heads", "count", "size", "row_stride", "head_stride", "token_stride")
+# A tensor [rows, heads, count, width], whose last stride is 1.
+TOKENS = record("data", "itemsize", "rows", "heads", "count", "width", "row_stride", "head_stride", "token_stride")
+pack_tokens = Struct("q" * len(TOKENS)).pack
 
 
 @kernel
@@ -30,44 +33,58 @@ def entry_of(table: int, split: Record, page: int, side: int) -> Record:
 
 
 @kernel
-def append(table: int, lengths: Array, sources: Array, starts: int) -> None:
-    """`sources` holds the TOKENS of keys and of values, and `starts` is an address or 0."""
-    for index in range(len(lengths)):
-        row, length, first, count = row_of(table, index), lengths[index, 0], 0, sources[0].count
+def _vector(tokens: Record, row: int, head: int, token: int) -> int:
+    """A ragged batch has one row for all."""
+    place = row % tokens.rows * tokens.row_stride + head * tokens.head_stride + token * tokens.token_stride
+    return tokens.data + place * tokens.itemsize
+
+
+@kernel
+def append(table: int, lengths: int, rows: int, copies: int, tokens: bytes, starts: int) -> None:
+    """`tokens` holds the TOKENS of keys and of values. `lengths` is [rows, copies], and `starts` an address or 0."""
+    sources = np.frombuffer(tokens, TOKENS)
+    for index in range(rows):
+        row, own, first, count = (
+            row_of(table, index),
+            pointer(lengths + 8 * index * copies, np.int64),
+            0,
+            sources[0].count,
+        )
+        length = own[0]
         if starts:
             first = pointer(starts, np.int64)[index]
             count = pointer(starts, np.int64)[index + 1] - first
         fitting = min(count, row.limit - length)
         for side in range(2):
             source, window = sources[side], row.windows[side]
+            size = source.width * source.itemsize
             for head in range(source.heads):
                 slot = head * window.slots + window.pinned + length - window.start
-                vectors = source.data + index * source.row_stride + head * source.head_stride
                 for token in range(fitting):
-                    vector = vectors + (first + token) * source.token_stride
-                    copy_bytes(window.tokens + (slot + token) * source.size, vector, source.size)
+                    copy_bytes(window.tokens + (slot + token) * size, _vector(source, index, head, first + token), size)
         for token in range(fitting if row.marks else 0):
             pointer(row.marks, np.int16)[length - row.end + token] = UNSEEN
-        lengths[index] += count
+        for copy in range(copies):
+            own[copy] += count
 
 
 @kernel
-def copy_exact(table: int, lengths: Array, side: int, origin: int, first_head: int, targets: Array) -> None:
-    """Write pinned and recent tokens in their places in the TOKENS of `targets`."""
-    out = targets[0]
+def copy_exact(table: int, lengths: Array, side: int, origin: int, first_head: int, tokens: bytes) -> None:
+    """Write pinned and recent tokens in their places in the TOKENS given."""
+    out = np.frombuffer(tokens, TOKENS)[0]
+    size = out.width * out.itemsize
     for index in range(len(lengths)):
         row = row_of(table, index)
         window, length = row.windows[side], min(lengths[index, 0], row.limit)
         for head in range(out.heads):
             pins = pointer(row.pins + 4 * (first_head + head) * window.pinned, np.int32)
-            vectors = out.data + index * out.row_stride + head * out.head_stride
             for slot in range(window.pinned + length - window.start):
                 position = pins[slot] if slot < window.pinned else window.start + slot - window.pinned
                 if origin <= position < origin + out.count:
-                    target = vectors + (position - origin) * out.token_stride
-                    copy_bytes(target, window.tokens + ((first_head + head) * window.slots + slot) * out.size, out.size)
+                    target = _vector(out, index, head, position - origin)
+                    copy_bytes(target, window.tokens + ((first_head + head) * window.slots + slot) * size, size)
                     if lengths[index, 0] > row.limit:
-                        pointer(target + out.size - 2, np.int16)[0] = 0x7FFF  # NaN, in any float
+                        pointer(target + size - 2, np.int16)[0] = 0x7FFF  # NaN, in any float
 
 
 @kernel

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import carray
 
 from turboquant_hf.kernels.cpu.intrinsics import bits_of_float, fetch_add, float_from_bits, pointer, prefetch
 from turboquant_hf.kernels.cpu.jit import kernel
@@ -16,6 +17,12 @@ f32 = np.float32
 def take(counter: Array) -> int:
     """A number that no other thread gets from the int64 at `counter[0]`."""
     return fetch_add(np.int64(counter.ctypes.data), 1)
+
+
+@kernel
+def borrowed(array: Array) -> Array:
+    """A view with no count of references, for which threads would contend at every slice."""
+    return carray(pointer(np.int64(array.ctypes.data), array.dtype.type), array.shape)
 
 
 @kernel

@@ -79,7 +79,7 @@ class Run[T]:
         for side, frame in enumerate(self.segment.frames):
             for name, block in (("codes", self.codes[side]), ("mean", self.means[side])):
                 if block:
-                    page_bytes = 2 * int(np.prod(block.shape[1:]))
+                    page_bytes = block.nbytes // self.pages
                     entries[name][:, side] = range(block.address, block.address + self.pages * page_bytes, page_bytes)
             if frame.mean:
                 entries["mean"][:, side] = frame.mean.address

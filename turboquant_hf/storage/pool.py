@@ -9,6 +9,7 @@ import sys
 from bisect import insort
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from ctypes import addressof, c_char
 from itertools import chain
 from weakref import WeakSet
 
@@ -58,6 +59,10 @@ class Slab:
             return self.memory
         with torch.inference_mode(False):
             return torch.frombuffer(self.memory, dtype=torch.int16)
+
+    @property
+    def address(self) -> int:
+        return self.memory.data_ptr() if isinstance(self.memory, Tensor) else addressof(c_char.from_buffer(self.memory))
 
     def release(self, start: int, rows: int) -> None:
         """Nothing: it was made for a few blocks that live and die together."""
@@ -121,7 +126,7 @@ class Block:
 
     @property
     def address(self) -> int:
-        return self.slab.words.data_ptr() + self.start * ROW_BYTES
+        return self.slab.address + self.start * ROW_BYTES
 
     @property
     def nbytes(self) -> int:
