@@ -36,8 +36,8 @@ class Backend(Protocol):
     def split_pages(self, device: torch.device, head_pages: int, tokens: int = 1) -> int:
         """The most pages that a split should have, if all rows and heads have so many, and a call so many tokens."""
 
-    def outruns_sdpa(self, tables: Tables, packed: int, exact: int) -> bool:
-        """Whether, for a row of so many tokens, `attend` beats dequantizing even for many queries."""
+    def outruns_sdpa(self, tables: Tables, packed: int, exact: int, queries: int) -> bool:
+        """Whether, for a row of so many tokens, `attend` beats dequantizing even for so many queries a KV head."""
 
     def rounds_to_bytes(self, geometry: Geometry) -> bool:
         """Whether `attend` and `logits` round queries and weights to 8 bits, for an error of about 1%."""

@@ -2,6 +2,7 @@
 
 from functools import partial
 from inspect import unwrap
+from itertools import product
 
 import llvmlite.binding as llvm
 import pytest
@@ -14,7 +15,7 @@ from turboquant_hf import Recipe
 from turboquant_hf.format.allotted import BITS, ROW, Record
 from turboquant_hf.format.layout import CHUNK, KEYS, PAGE, VALUES
 from turboquant_hf.kernels import reference
-from turboquant_hf.kernels.cpu import forms, integer_keys, integer_values, threads
+from turboquant_hf.kernels.cpu import forms, integer_keys, integer_values, ladders, threads
 from turboquant_hf.kernels.tables import Queries
 from turboquant_hf.storage.settings import Settings
 from turboquant_hf.storage.upkeep import filled
@@ -39,7 +40,7 @@ def attention_of(layer, query, mask=None):
 
 @pytest.mark.parametrize("form", ["portable", *BYTE_FORMS[1::2]])
 @pytest.mark.parametrize("name", ["every-width", "wide-tables"])
-def test_stated_widths_stay_in_floats(use, form, name):
+def test_stated_widths_over_four_bits_stay_in_floats(use, form, name):
     use(form)
     CPU.check_attention(CPU.layer(*LAYOUTS[name]), CPU.randn(2, 2, 1, LAYOUTS[name][1]))
 
@@ -60,12 +61,34 @@ def test_products_of_bytes_at_every_width(use, form, name, group):
     CPU.close(logits_of(layer, query), query.double() @ keys.mT, tolerance=4e-3)
 
 
+@pytest.mark.parametrize("form", BYTE_FORMS)
+@pytest.mark.parametrize("name", ["stated-128", "qjl-fitted", "paper-2.5"])
+def test_stated_widths_in_bytes(use, form, name):
+    """Their levels are rounded too, so they get the 1% that the manual states."""
+    use(form)
+    layer, query = CPU.layer(*LAYOUTS[name]), CPU.randn(2, 2, 3, LAYOUTS[name][1])
+    CPU.check_attention(layer, query, CPU.randn(2, 1, 1, layer.length) > -1, tolerance=1e-2)
+    CPU.close(logits_of(layer, query), query.double() @ torch.stack(decode(layer, KEYS)).mT, tolerance=1e-2)
+
+
+@pytest.mark.parametrize("method", ["fitted", "published"])
+@pytest.mark.parametrize("width", [16, 64, 128, 512])
+def test_a_ladder_adds_under_2_percent_to_a_codes_error(method, width):
+    samples = torch.randn(10_000, 1).double()
+    for bits in range(1, len(ladders.RUNGS)):
+        layout = Recipe(bits, bits, method=method, key_signs="none").value_layout(width)
+        levels, (rungs, heights, _) = torch.from_numpy(layout.levels), ladders.of(layout)
+        errors, codes = (samples - levels).square().min(1)
+        rounded = ((torch.tensor(rungs[bits]) + 0.5) / ladders.RUNGS[bits] - 0.5) * heights[0]
+        assert (rounded - levels)[codes].square().mean() < 0.02 * errors.mean()
+
+
 @needs_avx2
-@pytest.mark.parametrize("bits", [1, 2, 3.5, 5, 6])
+@pytest.mark.parametrize("recipe", [*(Recipe(bits=bits) for bits in (1, 2, 3.5, 5, 6)), "paper", Recipe(3, 4)], ids=str)
 @pytest.mark.parametrize("sharpness", [0.1, 1, 4])
-def test_rounding_adds_under_3_percent_to_the_variance_that_codes_do(use, bits, sharpness):
+def test_rounding_adds_under_3_percent_to_the_variance_that_codes_do(use, recipe, sharpness):
     keys, values, query = CPU.randn(1, 2, 2048, 64), CPU.randn(1, 2, 2048, 64), CPU.randn(1, 2, 32, 64) * sharpness
-    layer, ours = filled(Settings(Recipe(bits=bits)), keys, values), []
+    layer, ours = filled(Settings(Recipe.load(recipe)), keys, values), []
     for form in ("avx2", "floats"):
         use(form)
         ours.append(attention_of(layer, query))
@@ -92,6 +115,21 @@ def test_no_sum_overflows_at_the_extreme_codes(use, form, word, name):
     CPU.check_attention(layer, query * 0, tolerance=4e-3)
 
 
+@pytest.mark.parametrize("form", BYTE_FORMS[1::2])
+@pytest.mark.parametrize("word", [0, -1])
+def test_no_sum_overflows_at_the_outermost_rungs(use, form, word):
+    """Every coordinate is rounded the same way here, so errors add up. An overflow would be twenty times larger."""
+    use(form)
+    layer = CPU.layer(Recipe([4, 3, 2, 1], 4, key_signs="qjl"), 64, batch=1)
+    history = layer.rows[0].history
+    history.segment.frames[KEYS].basis.tensor.copy_(torch.eye(64).repeat(2, 1))
+    for run, (side, layout) in product(history.runs, enumerate(layer.geometry.layouts)):
+        run.codes[side].tensor.fill_(0x3F80)[:, :, : layout.groups[0].scale_row] = word
+    query = torch.ones(1, 2, 3, 64)
+    CPU.close(logits_of(layer, query), query.double() @ decode(layer, KEYS)[0].mT, tolerance=0.05)
+    CPU.check_attention(layer, query * 0, tolerance=0.05)
+
+
 @needs_avx2
 def test_weights_too_small_for_a_byte_still_add_up():
     values = CPU.randn(1, 2, 1024, 64)
@@ -104,9 +142,10 @@ def test_weights_too_small_for_a_byte_still_add_up():
 
 @pytest.mark.parametrize("form", BYTE_FORMS[1::2])
 @pytest.mark.parametrize("spoilt", ["keys", "values", "query"])
-def test_nan_stays_nan_and_in_its_row(use, form, spoilt):
+@pytest.mark.parametrize("name", ["extreme-64", "paper-2.5"])
+def test_nan_stays_nan_and_in_its_row(use, form, spoilt, name):
     use(form)
-    layer, query = CPU.layer(*LAYOUTS["extreme-64"]), CPU.randn(2, 8, 1, 64)
+    layer, query = CPU.layer(*LAYOUTS[name]), CPU.randn(2, 8, 1, 64)
     if spoilt == "query":
         query[0] = torch.nan
     else:
@@ -135,8 +174,10 @@ def test_a_form_compiles_to_its_instruction(monkeypatch, cpu, name, instruction)
     monkeypatch.setattr(forms, "native", lambda: form)
     llvm.initialize_native_target(), llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_default_triple().create_target_machine(cpu)
-    for routine, args in ((integer_keys.score_page, (1, form)), (integer_values.sum_pages, (64, 1, form))):
-        lines = machine.emit_assembly(llvm.parse_assembly(str(unwrap(routine)(*args)))).splitlines()
+    paper = Recipe.load("paper").value_layout(64)
+    routines = ((integer_keys.score_page, (1, form)), (integer_values.sum_pages, (64, 1, form)))
+    for stated, (routine, args) in product((None, paper), routines):
+        lines = machine.emit_assembly(llvm.parse_assembly(str(unwrap(routine)(stated, *args)))).splitlines()
         products = [line for line in lines if instruction in line]
         assert products and all(("zmm" in line) == (form.lanes == 16) for line in products)
 

@@ -22,6 +22,7 @@ from turboquant_hf.kernels.cpu import (
     forms,
     integer_keys,
     integer_values,
+    ladders,
     softmax,
     vectors,
 )
@@ -48,6 +49,8 @@ MOST_TOKENS = 64
 
 _MOST_QUERIES = 4  # 16 accumulators, which is half the registers
 _MOST_PAGES = 32  # a split's scores stay in L2
+# A head's queries from which on the float loops lose more than dequantizing costs.
+_REPAYING_QUERIES = 192
 # Enough pages for efficient matrix products, few enough that the float32 copy stays in cache.
 _DEQUANTIZED_PAGES = 16
 # Float32 copies of this size stay in cache too, and leave only small holes in the heap.
@@ -67,14 +70,21 @@ def split_pages(device: torch.device, head_pages: int, tokens: int = 1) -> int:
     return min(max(head_pages * tokens // (4 * torch.get_num_threads()), 4), _MOST_PAGES)
 
 
+def _takes_bytes(layout: Layout, form: Form) -> bool:
+    return form.depth > 0 and (layout.method.is_allotted or ladders.suit(layout))
+
+
 def rounds_to_bytes(geometry: Geometry) -> bool:
-    return geometry.is_allotted and forms.chosen().depth > 0
+    return any(_takes_bytes(layout, forms.chosen()) for layout in geometry.layouts)
 
 
-def outruns_sdpa(tables: Tables, packed: int, exact: int) -> bool:
-    """It does on packed tokens, given bytes or wide vectors."""
-    is_fast = rounds_to_bytes(tables.geometry) or forms.chosen().lanes == 16
-    return packed >= 4 * exact and is_fast and not forms.has_matrix_units()
+def outruns_sdpa(tables: Tables, packed: int, exact: int, queries: int) -> bool:
+    """It does on packed tokens, given bytes or wide vectors. With those, SDPA is far ahead on exact tokens."""
+    if forms.has_matrix_units():
+        return False
+    if forms.chosen().lanes == 16:
+        return packed >= 4 * exact
+    return 2 * packed >= exact and (rounds_to_bytes(tables.geometry) or queries <= _REPAYING_QUERIES)
 
 
 def _block(queries: int) -> int:
@@ -110,14 +120,18 @@ def _routines(geometry: Geometry, block: int, has_pages: bool, form: Form) -> by
             mean=dense.dots(torch.bfloat16, layout.padded, block, lanes),
             is_allotted=geometry.is_allotted,
         )
-        if not (form.depth and geometry.is_allotted):
-            return routines._replace(
-                floats=(floats.score_page if side == KEYS else floats.sum_page)(layout, block, lanes)
-            )
+        if not _takes_bytes(layout, form):
+            in_floats = floats.score_page if side == KEYS else floats.sum_page
+            return routines._replace(floats=in_floats(layout, block, lanes))
+        if stated := None if geometry.is_allotted else layout:
+            _, heights, plan = ladders.of(layout)
+            routines = routines._replace(heights=heights.data_ptr(), plan=plan.data_ptr())
         if side == KEYS:
-            return routines._replace(integers=integer_keys.score_page(block, form))
+            return routines._replace(integers=integer_keys.score_page(stated, block, form))
+        if stated:  # Rungs times weights need sums of 32 bits.
+            return routines._replace(integers=integer_values.sum_pages(stated, layout.columns, block, Form(lanes, 4)))
         wide = floats.sum_page(layout, block, lanes, integer_values.MOST_VALUE_BITS + 1)
-        return routines._replace(integers=integer_values.sum_pages(layout.columns, block, form), floats=wide)
+        return routines._replace(integers=integer_values.sum_pages(None, layout.columns, block, form), floats=wide)
 
     return np.array([of(KEYS), of(VALUES)], calls.ROUTINES).tobytes()
 

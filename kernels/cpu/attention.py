@@ -17,6 +17,7 @@ from turboquant_hf.kernels.cpu.calls import (
     ROUTINES,
     WEIGHTED_SUM,
     Task,
+    end_of_sight,
     exchange,
     hide,
     load_queries,
@@ -47,7 +48,8 @@ def _exact_scores(call: Record, keys: Record, task: Task, out: Array) -> tuple[A
     """The weights of the pinned tokens and the window, and their count. Or else they are exchanged with the model."""
     row, side = row_of(call.table, task.row), VALUES if call.mode == WEIGHTED_SUM else KEYS
     pins, window = pins_of(call, task, side), row.windows[side]
-    count = len(pins) + min(task.length, row.limit) - window.start
+    stop = min(task.length, row.limit)
+    count = len(pins) + (end_of_sight(call, task, window.start, stop) if call.mode == ATTEND else stop) - window.start
     scores, pages = zeros(call.block * count).reshape(call.block, count), count // PAGE + 1
     if call.mode != WEIGHTED_SUM:
         queries = load_queries(call, task, keys.width, keys.width)

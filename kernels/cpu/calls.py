@@ -35,6 +35,8 @@ class Routines(NamedTuple):
     basis: int = 0
     mean: int = 0
     is_allotted: int = 0
+    heights: int = 0  # and the plan, of `ladders`
+    plan: int = 0
 
 
 class Call(NamedTuple):
@@ -156,6 +158,23 @@ def sight_of(call: Record, task: Task, query: int) -> Sight:
     own = task.length - task.tokens + (token if call.starts else 0)
     mask = call.mask + task.row * call.mask_row + head * call.mask_head + token * call.mask_query
     return Sight(max(own - call.sliding_window + 1, 0), own + 1 if call.starts else task.length, mask)
+
+
+@kernel
+def end_of_sight(call: Record, task: Task, start: int, stop: int) -> int:
+    """Between two positions, that from which the task's queries see nothing. A prompt's see half of its tokens."""
+    end = start
+    for query in range(task.first, task.first + task.taken):
+        sight = sight_of(call, task, query)
+        own = min(sight.stop, stop)
+        while (
+            call.mask_is_bool
+            and own > max(end, sight.start)
+            and not pointer(sight.mask, np.uint8)[own - 1 - call.origin]
+        ):
+            own -= 1
+        end = max(end, own)
+    return end
 
 
 @kernel

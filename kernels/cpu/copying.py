@@ -14,7 +14,7 @@ from turboquant_hf.kernels.tables import ENTRY, ROW, SPLIT, record
 ROW_BYTES, SPLIT_BYTES, ENTRY_BYTES = ROW.itemsize, SPLIT.itemsize, ENTRY.itemsize
 # A tensor [rows, heads, count, width], whose last stride is 1.
 TOKENS = record("data", "itemsize", "rows", "heads", "count", "width", "row_stride", "head_stride", "token_stride")
-pack_tokens = Struct("q" * len(TOKENS)).pack
+pack_tokens = Struct("q" * (TOKENS.itemsize // 8)).pack
 
 
 @kernel

@@ -114,6 +114,9 @@ class Decoder(Emitter):
             return self.load(self.at(self.at(self.directions, first), chunk.column, PAGE), coordinate * PAGE + token)
         count, codes = 2**group.bits, self._codes(chunk, coordinate, first, token)
         levels = (np.arange(count) + 0.5) / count - 0.5 if is_even else self.layout.codebook(group)
+        if count == 2:  # The code is the sign.
+            signs = build.xor(build.shl(codes, self.constant(31)), self.view(self.constant(float(levels[0])), I32))
+            return self.view(signs, F32)
         if self._permutes(count / self.lanes * (1 + is_even)) or not (is_even or group.shift):
             return self._looked_up(levels[None], I64(0), codes)
         codes = build.sitofp(build.and_(codes, self.constant(count - 1)), self.constant(0.0).type)

@@ -1,17 +1,13 @@
 """Loops over a page in floats, for any layout on any CPU."""
 
-from itertools import groupby, product
+from itertools import product
 
 from llvmlite import ir
 
-from turboquant_hf.format.layout import CHUNK, PAGE, Group, Layout
+from turboquant_hf.format.layout import CHUNK, PAGE, Layout
 from turboquant_hf.kernels.cpu.decoder import Decoder
 from turboquant_hf.kernels.cpu.emitter import CACHE_LINE_WORDS, I64
 from turboquant_hf.kernels.cpu.jit import routine
-
-
-def _by_scale(layout: Layout) -> list[tuple[int, list[Group]]]:
-    return [(row, list(groups)) for row, groups in groupby(layout.groups, lambda group: group.scale_row)]
 
 
 @routine
@@ -22,7 +18,7 @@ def score_page(layout: Layout, rows: int, lanes: int) -> ir.Module:
     with emit.loop(PAGE // tokens.stop) as block:
         first = emit.ir.mul(block, I64(tokens.stop))
         ahead, result = emit.at(emit.ahead, first), emit.at(emit.result, first)
-        for scale_row, groups in _by_scale(layout):
+        for scale_row, groups in layout.by_scale:
             sums = {(row, token): emit.variable() for row in range(rows) for token in tokens}
             for chunk in emit.chunks(groups):
                 for word_row, token in product(range(chunk.group.bits), range(0, tokens.stop, CACHE_LINE_WORDS)):
@@ -50,7 +46,7 @@ def sum_page(layout: Layout, rows: int, lanes: int, least: int = 1) -> ir.Module
     emit = Decoder(layout, lanes)
     weights, tokens = emit.buffer(rows * PAGE), range(0, PAGE, lanes)
     together = emit.accumulators // (2 if rows <= 2 else 4)
-    for scale_row, groups in _by_scale(layout):
+    for scale_row, groups in layout.by_scale:
         for row, token in product(range(rows), tokens):
             own = emit.load(emit.row(emit.operand, row), token)
             emit.store(emit.weighted(own, emit.scales(scale_row, I64(0), token)), weights, row * PAGE + token)

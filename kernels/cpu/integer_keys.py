@@ -1,4 +1,4 @@
-"""Scoring a page of allotted keys in bytes. Wide chunks take the query twice, to keep its rounding below their own."""
+"""Scoring a page of keys in bytes. Wide chunks take the query twice, to keep its rounding below their own."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from turboquant_hf.format.allotted import ROW, SCALE_ROW
 from turboquant_hf.format.codebooks import MAX_BITS
-from turboquant_hf.format.layout import CHUNK, PAGE
+from turboquant_hf.format.layout import CHUNK, PAGE, Layout
 from turboquant_hf.kernels.cpu.emitter import Value
 from turboquant_hf.kernels.cpu.forms import Form
 from turboquant_hf.kernels.cpu.integers import HALF, Bytes
@@ -29,7 +29,7 @@ class _Keys(Bytes):
             self.plane(chunk, i, chunk, i + bits) if 8 % bits else self.load(chunk, i * PAGE, self.tokens)
             for i in range(bits)
         ]
-        pairs = [self.code(planes, index) for index in range(HALF)]
+        pairs = [self.level(planes, index) for index in range(HALF)]
         if self.depth == 2:
             yield from ([pair] for pair in pairs)
             return
@@ -44,15 +44,15 @@ class _Keys(Bytes):
 
 
 @routine
-def score_page(rows: int, form: Form) -> ir.Module:
+def score_page(stated: Layout | None, rows: int, form: Form) -> ir.Module:
     """result[row * n + token] += the products of the query with the scaled levels, for a list of passes."""
-    emit = _Keys(form)
+    emit = _Keys(stated, form)
     build, steps = emit.ir, CHUNK // form.depth
-    scale_row, current = emit.planned(0, SCALE_ROW), emit.variable(emit.at(emit.operand, HEADER))
+    current = emit.variable(emit.at(emit.operand, HEADER))
     with emit.loop(emit.integer(emit.operand, 0)):
         header = build.load(current)
         first, chunks = emit.integer(header, FIRST_CHUNK), emit.integer(header, CHUNKS)
-        queries = emit.at(header, HEADER)
+        queries, scale_row = emit.at(header, HEADER), emit.planned(first, SCALE_ROW)
         with emit.loop(PAGE // emit.tokens) as block:
             page, ahead, result = (emit.at(x, block, emit.tokens) for x in (emit.source, emit.ahead, emit.result))
             biases = (build.bitcast(emit.splat(header, BIASES + row), emit.zeros().type) for row in range(rows))
@@ -60,7 +60,7 @@ def score_page(rows: int, form: Form) -> ir.Module:
             with emit.loop(chunks) as index:
                 own, chunk = emit.at(queries, index, steps * rows * form.lanes), build.add(first, index)
                 words, next_words = (emit.at(x, emit.planned(chunk, ROW), PAGE) for x in (page, ahead))
-                for bits in emit.widths(chunk, range(1, MAX_BITS + 1)):
+                for bits in emit.widths(chunk, emit.rungs or range(1, MAX_BITS + 1)):
                     for word in range(bits):
                         emit.prefetch(next_words, word * PAGE)
                     for step, codes in enumerate(emit.key_steps(words, bits)):

@@ -1,19 +1,20 @@
-"""Summing pages of allotted values in bytes. Wide chunks are left to floats, since weights have only eight bits.
+"""Summing pages of values in bytes. Wide chunks are left to floats, since weights have only eight bits.
 
 Sums stay in integer registers over a whole *group* of pages. That costs no precision, since every lane has its own
 unit for the weights, and meets as many tokens in a group as one page has.
 """
 
-from itertools import product
+from itertools import pairwise, product
 
 from llvmlite import ir
 
 from turboquant_hf.format.allotted import BITS, ROW, SCALE_ROW
-from turboquant_hf.format.layout import CHUNK, PAGE
+from turboquant_hf.format.layout import CHUNK, PAGE, Layout
 from turboquant_hf.kernels.cpu.emitter import CACHE_LINE_WORDS, F32, I16, I64, Value
 from turboquant_hf.kernels.cpu.forms import Form
 from turboquant_hf.kernels.cpu.integers import HALF, Bytes
 from turboquant_hf.kernels.cpu.jit import routine
+from turboquant_hf.kernels.cpu.ladders import RUNGS
 
 # Eight such codes times weights of up to 255 still fit 16 signed bits.
 MOST_VALUE_BITS = 4
@@ -23,8 +24,8 @@ _SIZE = PAGE // 4  # of a byte for each token, in floats
 class _Values(Bytes):
     """`source` is a count of pages, then for each its address and the first of its tokens among the weights."""
 
-    def __init__(self, rows: int, form: Form) -> None:
-        super().__init__(form, I64)
+    def __init__(self, stated: Layout | None, rows: int, form: Form) -> None:
+        super().__init__(stated, form, I64)
         self.rows, self.group, self.count = rows, form.lanes, self.ir.load(self.source)
         self.scaled, self.weights = self.buffer(self.group * PAGE), self.buffer(self.group * rows * _SIZE)
         self.units, self.weight_sums = self.buffer(rows * self.lanes), self.buffer(rows)
@@ -104,7 +105,7 @@ class _Values(Bytes):
                         low = self.at(words, vector, 2 * self.tokens)
                         places = range(half * bits, (half + 1) * bits)
                         planes = [self.plane(low, byte, self.at(low, self.tokens), byte) for byte in places]
-                        codes = {i: self.code(planes, i % HALF) for i in coordinates}
+                        codes = {i: self.level(planes, i % HALF, is_signed=True) for i in coordinates}
                         weights = self.at(
                             self.at(self.weights, page, self.rows * _SIZE), vector, self.rows * self.lanes
                         )
@@ -118,7 +119,7 @@ class _Values(Bytes):
     def hand_over(self, result: Value, row: Value, step: Value) -> None:
         """Add a row of `sums` to a chunk of the result, as levels that are `step` apart, and clear it."""
         build, lanes, sums = self.ir, self.lanes, self.at(self.sums, row, CHUNK * self.lanes)
-        lowest = self.fma(step, self.constant(0.5), self.constant(-0.5))
+        lowest = self.fma(step, self.constant(0.5), self.constant(0.0 if self.rungs else -0.5))  # Rungs are signed.
         bias = build.fmul(self.splat(self.weight_sums, row), lowest)
         for start in range(0, CHUNK, lanes):
             codes = self.totals([self.load(sums, i * lanes) for i in range(start, start + lanes)])
@@ -129,32 +130,40 @@ class _Values(Bytes):
         for i in range(CHUNK):
             self.store(self.constant(0.0), self.at(self.sums, row, CHUNK * self.lanes), i * self.lanes)
 
+    def sum_chunks(self, chunks: int, result: Value, columns: int) -> None:
+        """So many from the start of `plan` on, which share a scale."""
+        build, scale_row = self.ir, self.planned(0, SCALE_ROW)
+        with self.blocks(self.count, self.group) as (first, pages):
+            with self.loop(self.rows) as row:
+                self.round_weights(first, pages, row)
+            with self.loop(chunks) as chunk:
+                width, start = self.planned(chunk, BITS), self.planned(chunk, ROW)
+                with build.if_then(build.icmp_unsigned("<", build.sub(width, I64(1)), I64(MOST_VALUE_BITS))):
+                    # While one chunk is summed, the next is fetched: of these pages, or the first of the next group.
+                    is_last = build.icmp_signed("==", stop := build.add(start, width), scale_row)
+                    ahead = (
+                        build.select(is_last, build.add(first, pages), first),
+                        build.select(is_last, self.planned(0, ROW), stop),
+                    )
+                    step = self.variable()
+                    for bits in self.widths(chunk, self.rungs or range(1, MOST_VALUE_BITS + 1)):
+                        self.sum_codes(first, pages, start, bits, ahead)
+                        build.store(self.constant(1 / (RUNGS[bits] if self.rungs else 2**bits)), step)
+                    with self.loop(self.rows) as row:
+                        self.hand_over(self.at(self.at(result, row, columns), chunk, CHUNK), row, build.load(step))
+
 
 @routine
-def sum_pages(columns: int, rows: int, form: Form) -> ir.Module:
+def sum_pages(stated: Layout | None, columns: int, rows: int, form: Form) -> ir.Module:
     """result[row, column] += operand[row * n + token] * scaled level, for chunks of up to `MOST_VALUE_BITS`.
 
     Weights may not be negative.
     """
-    emit = _Values(rows, form)
-    build, scale_row = emit.ir, emit.planned(0, SCALE_ROW)
+    emit = _Values(stated, rows, form)
     with emit.loop(rows) as row:
         emit.clear(row)
-    with emit.blocks(emit.count, emit.group) as (first, pages):
-        with emit.loop(rows) as row:
-            emit.round_weights(first, pages, row)
-        with emit.loop(columns // CHUNK) as chunk:
-            width, start = emit.planned(chunk, BITS), emit.planned(chunk, ROW)
-            with build.if_then(build.icmp_unsigned("<", build.sub(width, I64(1)), I64(MOST_VALUE_BITS))):
-                # While one chunk is summed, the next is fetched: of these pages, or the first of the next group.
-                is_last = build.icmp_signed("==", stop := build.add(start, width), scale_row)
-                ahead = (
-                    build.select(is_last, build.add(first, pages), first),
-                    build.select(is_last, emit.planned(0, ROW), stop),
-                )
-                for bits in emit.widths(chunk, range(1, MOST_VALUE_BITS + 1)):
-                    emit.sum_codes(first, pages, start, bits, ahead)
-                step = emit.broadcast(build.fdiv(F32(1), build.sitofp(build.shl(I64(1), width), F32)))
-                with emit.loop(rows) as row:
-                    emit.hand_over(emit.at(emit.at(emit.result, row, columns), chunk, CHUNK), row, step)
+    plan, starts = emit.plan, [groups[0].column for _, groups in stated.by_scale] if stated else [0]
+    for start, stop in pairwise([*starts, columns]):
+        emit.plan = emit.at(plan, start // CHUNK, 4)
+        emit.sum_chunks((stop - start) // CHUNK, emit.at(emit.result, start), columns)
     return emit.finish()

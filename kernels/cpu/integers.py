@@ -1,4 +1,4 @@
-"""Multiplying allotted codes as bytes: a code is its own level, so it needs no lookup.
+"""Multiplying codes as bytes. An allotted code is its own level, and others look theirs up in `ladders`.
 
 One instruction multiplies 32 or 64 codes by a query, or by weights, rounded to bytes. It also adds up `depth`
 neighbours, so those must be coordinates of one token for keys, and tokens of one coordinate for values. Either way the
@@ -7,24 +7,26 @@ words are first regrouped into *planes*, in which every byte has its codes at th
 
 from llvmlite import ir
 
-from turboquant_hf.format.layout import CHUNK, PAGE
-from turboquant_hf.kernels.cpu import forms
+from turboquant_hf.format.layout import CHUNK, PAGE, Layout
+from turboquant_hf.kernels.cpu import forms, ladders
 from turboquant_hf.kernels.cpu.emitter import I8, I16, I32, Emitter, Value
 from turboquant_hf.kernels.cpu.forms import Form
 
 # So many codes fill whole bytes, whatever their width.
 HALF = CHUNK // 2
 _NATIVE = {
-    8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd", "avx512.vpdpbusd.256"),
-    16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512", "avx512.vpdpbusd.512"),
+    8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd", "avx512.vpdpbusd.256", "avx2.pshuf.b"),
+    16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512", "avx512.vpdpbusd.512", "avx512.pshuf.b.512"),
 }
 
 
 class Bytes(Emitter):
     """Registers pass as vectors of 16-bit words, or of 32-bit ones once widened."""
 
-    def __init__(self, form: Form, source: Value = I16) -> None:
+    def __init__(self, layout: Layout | None, form: Form, source: Value = I16) -> None:
+        """The layout is that of stated widths, if any."""
         super().__init__(form.lanes, source)
+        self.rungs = ladders.of(layout).rungs if layout else {}
         self.depth, self.tokens = form.depth, 2 * form.lanes  # in a register of words
 
     def words(self, value: int) -> Value:
@@ -72,7 +74,16 @@ class Bytes(Emitter):
         low, high = self.shifted(low, first_byte % 2 * -8, 0xFF), self.shifted(high, 8 - second_byte % 2 * 8, 0xFF00)
         return self.ir.or_(low, high)
 
-    def code(self, planes: list[Value], index: int) -> Value:
+    def level(self, planes: list[Value], index: int, is_signed: bool = False) -> Value:
+        """A code, or its rung, which may be counted from the middle of the ladder."""
+        code, rungs = self._code(planes, index), self.rungs.get(bits := len(planes))
+        if not rungs or (rungs == [0, 1] and not is_signed):
+            return code
+        entries = [rung - ladders.RUNGS[bits] // 2 * is_signed for rung in rungs]
+        table = ir.VectorType(I8, 4 * self.lanes)(entries * (4 * self.lanes >> bits))
+        return self.view(self._instruction(3, I8, table, self.view(code, I8)), I16)
+
+    def _code(self, planes: list[Value], index: int) -> Value:
         """One of the `HALF` codes in them, each of as many bits as there are planes."""
         bits, both = len(planes), 0x0101
         plane, place = divmod(index * bits, 8)

@@ -11,6 +11,7 @@ from turboquant_hf.kernels.cpu.intrinsics import pointer, run
 from turboquant_hf.kernels.cpu.jit import kernel
 from turboquant_hf.kernels.cpu.loops import (
     Array,
+    Parts,
     Record,
     f32,
     fetch,
@@ -31,27 +32,35 @@ def _codes(call: Record, task: Task, split: Record, page: int, side: int) -> int
 
 @kernel
 def _fetch_rows(page: int, plan: int, field: int, count: int) -> None:
-    """Of an allotted page, from the row that a field of the head's first chunk names."""
+    """From the row that a field of the head's first chunk names."""
     fetch(page + 2 * PAGE * pointer(plan, np.int32)[field], 2 * PAGE * count)
+
+
+@kernel
+def _parts(side: Record, basis: int) -> Parts:
+    """Those that a side lacks are 0."""
+    return parts_of(basis, side.padded) if side.is_allotted else Parts(side.heights, 0, side.plan)
 
 
 @kernel
 def score_split(call: Record, keys: Record, task: Task, split: Record, scores: Array) -> None:
     """Queries go into the keys' coordinates; keys never come out of them."""
     basis, means = split.frames[KEYS].basis + task.head * split.frames[KEYS].basis_stride, 2 * task.head * keys.padded
-    parts, page = parts_of(basis, keys.padded), _codes(call, task, split, 0, KEYS)
-    if keys.is_allotted:
+    parts, page = _parts(keys, basis), _codes(call, task, split, 0, KEYS)
+    if parts.plan:
         rows = pointer(parts.plan, np.int32)[SCALE_ROW] - pointer(parts.plan, np.int32)[ROW]
         _fetch_rows(page, parts.plan, ROW, rows + 1)
     queries, coded = load_queries(call, task, keys.width, keys.padded), scratch(call.block * keys.columns)
-    scaled, shifts = queries.copy() if keys.is_allotted else queries, np.empty(call.block, f32)
-    if keys.is_allotted:
+    scaled, shifts = queries.copy() if parts.channels else queries, np.empty(call.block, f32)
+    if parts.channels:
         scale_rows(scaled, parts.channels)
     run(keys.basis, basis, 0, scaled.ctypes.data, coded.ctypes.data, keys.columns, 0)
-    if keys.is_allotted:
+    if parts.coordinates:
         scale_rows(coded.reshape(call.block, -1), parts.coordinates)
     if keys.integers:
-        coded = passes_of(coded.reshape(call.block, -1), parts.plan, keys.lanes, keys.depth).view(f32)
+        coded = passes_of(
+            coded.reshape(call.block, -1), parts.plan, keys.is_allotted != 0, keys.lanes, keys.depth
+        ).view(f32)
     for i in range(split.pages):
         after = min(i + 1, split.pages - 1)
         fetch(entry_of(call.table, split, after, KEYS).mean + means, 2 * keys.padded)
@@ -94,7 +103,7 @@ def sum_split(
 ) -> None:
     """Values come out of their coordinates once, after they are summed. Those that are not read count as the mean."""
     basis = split.frames[VALUES].basis + task.head * split.frames[VALUES].basis_stride
-    parts, listed = parts_of(basis, values.padded), np.zeros(1 + 2 * split.pages, np.int64)
+    parts, listed = _parts(values, basis), np.zeros(1 + 2 * split.pages, np.int64)
     for i in range(split.pages):
         if is_read[i]:
             page, place = _codes(call, task, split, i, VALUES), 1 + 2 * listed[0]
@@ -105,10 +114,10 @@ def sum_split(
     rotated = zeros(call.block * values.padded).reshape(call.block, -1)
     if listed[0]:
         sums = _sum_levels(values, parts.plan, listed, weights)
-        if values.is_allotted:
+        if parts.coordinates:
             scale_rows(sums.reshape(call.block, -1), parts.coordinates)
         run(values.basis, basis, 0, sums.ctypes.data, rotated.ctypes.data, values.columns, 0)
-        if values.is_allotted:
+        if parts.channels:
             scale_rows(rotated, parts.channels)
     mean = pointer(entry_of(call.table, split, 0, VALUES).mean + 2 * task.head * values.padded, np.uint16)
     for r in range(task.taken):

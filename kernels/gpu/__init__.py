@@ -62,7 +62,7 @@ def rounds_to_bytes(geometry: Geometry) -> bool:
     return False
 
 
-def outruns_sdpa(tables: Tables, packed: int, exact: int) -> bool:
+def outruns_sdpa(tables: Tables, packed: int, exact: int, queries: int) -> bool:
     """SDPA has the better loop for exact tokens, and so keeps a long prompt that follows a short past."""
     return packed >= exact and settings.gpu_of(tables.table.device).has_tensor_cores
 

@@ -42,7 +42,7 @@ def rounds_to_bytes(geometry: Geometry) -> bool:
     return False
 
 
-def outruns_sdpa(tables: Tables, packed: int, exact: int) -> bool:
+def outruns_sdpa(tables: Tables, packed: int, exact: int, queries: int) -> bool:
     return False
 
 

@@ -50,6 +50,12 @@ class Group:
         return slice(self.row, self.row + self.chunks * self.bits)
 
 
+def plan_of(groups: Sequence[Group]) -> np.ndarray:
+    """[chunks, 4] int32: each chunk's bits, first row, scale row and table."""
+    chunks = ((group, index) for group in groups for index in range(group.chunks))
+    return np.array([(x.bits, x.row + index * x.bits, x.scale_row, x.table) for x, index in chunks], np.int32)
+
+
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
@@ -139,12 +145,10 @@ class Layout:
 
     @cached_property
     def chunk_plan(self) -> np.ndarray:
-        """[chunks, 4] int32, for the encoders: each index chunk's bits, first row, scale row and table."""
-        return np.array(
-            [
-                (group.bits, group.row + i * group.bits, group.scale_row, group.table)
-                for group in self.index_groups
-                for i in range(group.chunks)
-            ],
-            dtype=np.int32,
-        )
+        """For the encoders, which take the sketch apart."""
+        return plan_of(self.index_groups)
+
+    @cached_property
+    def by_scale(self) -> list[tuple[int, list[Group]]]:
+        """Each row of scales, and the groups that share it."""
+        return [(row, list(groups)) for row, groups in groupby(self.groups, lambda group: group.scale_row)]

@@ -19,10 +19,15 @@ MOST_PACKED_QUERIES = 64
 _BLOCK_QUERIES = 256
 
 
+def _asked(tables: Tables, side: int, vectors: Tensor) -> int:
+    """Queries a KV head."""
+    _, heads, count, _ = vectors.shape
+    return heads * count // tables.geometry.sides[side].heads
+
+
 def is_many(tables: Tables, side: int, vectors: Tensor) -> bool:
     """Fixed tables serve steps, which always take the kernels."""
-    _, heads, count, _ = vectors.shape
-    return heads * count > MOST_PACKED_QUERIES * tables.geometry.sides[side].heads and not tables.is_fixed
+    return _asked(tables, side, vectors) > MOST_PACKED_QUERIES and not tables.is_fixed
 
 
 def dequantize(backend: Backend, tables: Tables, side: int, origin: int, size: int, is_full: bool) -> Tensor:
@@ -109,7 +114,8 @@ def attend(backend: Backend, tables: Tables, queries: Queries) -> tuple[Tensor, 
     is_plain, exact = not queries.softcap and queries.sinks is None, tables.extent.key_slots  # as SDPA needs
     if not is_fused and not (is_plain and is_many(tables, KEYS, query)):
         return _in_steps(backend, tables, queries), f"packed, in steps ({backend.NAME})"
-    if is_fused and (not is_plain or backend.outruns_sdpa(tables, queries.size - exact, exact)):
+    asked = _asked(tables, KEYS, query)
+    if is_fused and (not is_plain or backend.outruns_sdpa(tables, queries.size - exact, exact, asked)):
         blocks = query.split(backend.MOST_TOKENS, 2)
         masks = mask.split(backend.MOST_TOKENS, 2) if mask is not None and mask.shape[2] > 1 else [mask] * len(blocks)
         calls = (
