@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections import Counter
+from itertools import product
 
 import torch
 import triton
@@ -21,14 +22,14 @@ CALLS = ("step", "masked", "many", "others")
 
 
 class _Layer:
-    """In bf16, with groups of four query heads. Its methods are the `CALLS`."""
+    """In bf16. Its methods are the `CALLS`."""
 
-    def __init__(self, recipe: str | Recipe, width: int) -> None:
+    def __init__(self, recipe: str | Recipe, width: int, group: int = 4) -> None:
         self.vectors = torch.empty(2, 2, PAGE, width, dtype=torch.bfloat16)
         layer = Sequences.like(Settings(Recipe.load(recipe)), self.vectors, self.vectors)
         if len(layer.geometry.layouts) < 2 or not all(map(gpu.serves, layer.geometry.sides)):
             raise ValueError(f"recipe {recipe} does not use the fused kernels")
-        self.tables, self.queries = layer.tables, Queries(self.vectors.new_empty(2, 8, 1, width), 1, 0, PAGE)
+        self.tables, self.queries = layer.tables, Queries(self.vectors.new_empty(2, 2 * group, 1, width), 1, 0, PAGE)
 
     def step(self) -> None:
         gpu.attend(self.tables, self.queries)
@@ -59,8 +60,10 @@ class _Layer:
             gpu.unpack(layout, slab)
 
 
-def kernel_reports(target: str, recipe: str | Recipe, width: int, call: str) -> list[offline.KernelReport]:
-    return offline.compile_launches(target, getattr(_Layer(recipe, width), call))
+def kernel_reports(
+    target: str, recipe: str | Recipe, width: int, call: str, group: int = 4
+) -> list[offline.KernelReport]:
+    return offline.compile_launches(target, getattr(_Layer(recipe, width, group), call))
 
 
 def loop_costs(target: str, recipe: str, width: int) -> dict[int, float]:
@@ -89,7 +92,7 @@ def _print_allotted_costs(args: Namespace, targets: list[str]) -> None:
     layers = [layer.sequences for layer in cache.layers]
     shares, rows = tier_shares(layers), []
     for target in targets:
-        costs = loop_costs(target, args.recipe, layers[0].width)
+        costs = loop_costs(target, args.recipe, layers[0].geometry.width)
         rows.append([target, *costs.values(), sum(costs[bits] * share for bits, share in shares.items())])
     rows.append(["share", *(shares.get(bits, 0) for bits in costs)])
     headers = ["instructions an element", *(f"up to {bits} bits" for bits in costs), args.model]
@@ -103,6 +106,10 @@ def main(args: Namespace) -> None:
         if not Recipe.load(args.recipe).is_allotted:
             raise ValueError(f"recipe {args.recipe} allots no bits, so its cost is the same for any --model")
         return _print_allotted_costs(args, targets)
-    rows = [(call, *row) for x in targets for call in calls for row in kernel_reports(x, args.recipe, args.width, call)]
+    rows = [
+        (call, *row)
+        for target, call in product(targets, calls)
+        for row in kernel_reports(target, args.recipe, args.width, call, args.group)
+    ]
     headers = [name.replace("_", " ") for name in ("call", *offline.KernelReport._fields)]
     print(tabulate(rows, headers, "github", floatfmt=".2f"))

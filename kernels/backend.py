@@ -49,7 +49,7 @@ class Backend(Protocol):
         """As SDPA with `enable_gqa`, where both sides are packed or neither. A query that sees nothing gets zeros.
 
         It may count a page's values as their mean, unread, if for each query the page's share of the attention is
-        under `Geometry.skip` times its share of the row's packed tokens.
+        under `Geometry.skip` over the row's count of pages.
         """
 
     def logits(self, tables: Tables, queries: Queries) -> Tensor:

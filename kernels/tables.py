@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from turboquant_hf.format.bases import plain_basis
+from turboquant_hf.format.constants import constant
 from turboquant_hf.format.layout import PAGE, Layout
 from turboquant_hf.format.methods import METHODS
 
@@ -131,7 +132,7 @@ class Geometry:
         return [*bases, *(blank_page(layout, device) for layout in self.layouts)]
 
 
-@cache
+@constant
 def blank_page(layout: Layout, device: torch.device) -> Tensor:
     """Its scales are zero, so each of its tokens decodes to the mean."""
     with torch.inference_mode(False):

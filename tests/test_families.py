@@ -11,14 +11,18 @@ from helpers import (
     FINE,
     TINY,
     against_exact,
+    attend,
     error,
     feed,
+    one_layer,
     packed_tokens,
     paths,
+    randn,
     random_tokens,
     tiny_config,
     tiny_model,
 )
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 from transformers import (
     AutoConfig,
     AutoModelForImageTextToText,
@@ -140,6 +144,16 @@ def test_padding_is_recognised_where_the_mask_is_hidden():
         logits.append(feed(model, tokens.where(mask > 0, pad), cache, [1100, 1, 1], mask))
         assert all(layer.sequences.rows[0].tail.parts.pins.min() == 800 for layer in cache.layers)
     assert error(*logits) < 1e-4
+
+
+def test_latents_that_go_straight_to_attention_keep_their_page_means():
+    config, drift = one_layer(32), torch.linspace(0, 20, 700, device=DEVICE)[:, None]
+    config.kv_lora_rank, config.num_key_value_heads = 32, 1
+    cache, (keys, values, query) = TurboQuantCache(config), randn(3, 1, 1, 700, 32)
+    attend(cache, keys[:, :, :-1], (values + drift)[:, :, :-1])
+    held = cache.update(keys[:, :, -1:], (values + drift)[:, :, -1:], 0)
+    actual, expected = (sdpa(query[:, :, :1], *pair, scale=0.01) for pair in (held, (keys, values + drift)))
+    assert packed_tokens(cache) and error(actual, expected) < 0.01
 
 
 def test_latent_attention_starves_neither_slot():

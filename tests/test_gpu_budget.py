@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -27,15 +28,15 @@ def compiled(target, recipe, *cases):
 
 
 @pytest.mark.parametrize(
-    ("target", "width", "call"),
+    ("target", "width", "call", "group"),
     [
-        *(("sm_75", 128, "masked"), ("sm_75", 256, "step")),
-        *(("sm_80", 64, "step"), ("sm_80", 128, "masked"), ("sm_80", 128, "many"), ("sm_80", 256, "step")),
-        *(("sm_90", 64, "masked"), ("sm_90", 128, "masked"), ("sm_90", 128, "many"), ("sm_90", 256, "masked")),
+        *product(["sm_75"], [64, 128, 256], ["step", "masked"], [4]),
+        *product(["sm_80", "sm_90"], [64, 128, 256], ["step", "masked", "many"], [4]),
+        *(("sm_80", 128, "masked", 8), ("sm_90", 128, "step", 8), ("sm_90", 256, "step", 8)),
     ],
 )
-def test_attention_compiles_without_spills(target, width, call):
-    parts, merge = compiled(target, "default", (width, call))
+def test_attention_compiles_without_spills(target, width, call, group):
+    parts, merge = compiled(target, "default", (width, call, group))
     assert parts["spill_bytes"] == merge["spill_bytes"] == 0
     assert target == "sm_75" or (parts["tensor_cores"] and parts["widest_load"] == 16)
     # Decoded codes would take 16 KB on their way through shared memory.
@@ -44,7 +45,7 @@ def test_attention_compiles_without_spills(target, width, call):
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 def test_every_other_kernel_compiles_without_spills(target):
-    rows = compiled(target, "default", (128 if target == "sm_90" else 64, "others"))
+    rows = compiled(target, "default", (128, "others"), (64, "others"))
     rows += compiled(target, "stated", (128, "step"), (128, "others"))
     assert {row["kernel"] for row in rows} == TRITON_KERNELS
     assert [row for row in rows if row["spill_bytes"]] == []
@@ -56,16 +57,20 @@ def test_the_loop_executes_few_instructions():
 
 
 def test_qjl_and_table_lookups_compile():
-    assert [row for row in compiled("sm_90", "paper-2.5", (64, "step")) if row["spill_bytes"]] == []
+    assert [row for row in compiled("sm_90", "paper-2.5", (64, "step"), (64, "others")) if row["spill_bytes"]] == []
 
 
 def test_polar_compiles_and_its_running_products_spill_little():
-    parts, _ = compiled("sm_90", "polar", (64, "step"))
-    assert parts["tensor_cores"] and parts["spill_bytes"] < 128
+    rows = compiled("sm_90", "polar", (64, "step"), (64, "others"))
+    assert rows[0]["tensor_cores"] and max(row["spill_bytes"] for row in rows) < 128
+
+
+def test_groups_of_eight_under_a_mask_spill_only_a_few_addresses():
+    assert compiled("sm_90", "default", (128, "masked", 8))[0]["spill_bytes"] < 64
 
 
 def test_the_widest_head_fits_64_kb_of_shared_memory():
-    rows = compiled("sm_89", "default", *((512, call) for call in ("step", "others")))
+    rows = compiled("sm_89", "default", *((512, call) for call in ("step", "many", "others")))
     assert max(row["shared_bytes"] for row in rows) <= 64 * 1024
 
 

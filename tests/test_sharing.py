@@ -6,12 +6,14 @@ import io
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 
 import pytest
 import torch
 from helpers import DEVICE, attend, error, feed, fill, held_bytes, one_layer, randn, random_tokens, rows, tiny_model
 
 from turboquant_hf import TurboQuantCache
+from turboquant_hf.format.constants import constant
 from turboquant_hf.storage import pool
 
 
@@ -170,3 +172,11 @@ def test_running_out_of_memory_while_packing_a_prompt(monkeypatch, allowed):
         assert error(feed(model, tokens, cache, [600]), exact[:, :600]) < 1e-5
     assert 0 < error(feed(model, tokens[:, 600:], cache, [1, 1]), exact[:, 601:]) < 0.3
     assert cache.layer_reports()[0].packed
+
+
+def test_threads_that_make_a_constant_at_once_get_the_same():
+    both = Barrier(2)
+    made = constant(lambda: torch.tensor(both.wait()))
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(lambda _: made(), range(2))
+    assert first is second is made()

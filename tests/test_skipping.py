@@ -11,6 +11,7 @@ from helpers import attend, error, one_layer, randn
 from turboquant_hf import Recipe, RecipeError, TurboQuantCache
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES
 from turboquant_hf.kernels.tables import Queries
+from turboquant_hf.storage.upkeep import upkeep
 
 pytestmark = pytest.mark.usefixtures("float_loops")
 compiled = pytest.mark.parametrize("backend", ["cpu", "gpu"], indirect=True)
@@ -36,6 +37,18 @@ def test_a_page_counts_as_the_mean_only_if_no_query_needs_it(backend):
         values[:, page * PAGE : stop] = layer.rows[0].history.segment.frames[VALUES].mean.tensor[:, None]
     assert error(actual, weights @ values) < error(actual, weights @ held) / 20
     assert layer.skipped_share == 4 / 6
+
+
+@compiled
+def test_a_page_of_few_tokens_gets_no_larger_share(backend):
+    """As after a crop to a short shared prefix. With even attention, these 20 tokens hold a sixth of it."""
+    layer = backend.layer(Recipe(pinned=0), 32, batch=1, skip=0.05)
+    layer.crop([20])
+    for _ in range(10):
+        upkeep([layer], 10)
+        layer.append(*backend.randn(2, 1, 2, 10, 32))
+    backend.check_attention(layer, backend.randn(1, 2, 1, 32), scale=0.0)
+    assert layer.rows[0].history.end == 20 and layer.skipped_share == 0
 
 
 @compiled

@@ -152,6 +152,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("--recipe", default="default")
     sub.add_argument("--width", type=count, default=128, help="of a head")
+    sub.add_argument("--group", type=count, default=4, help="query heads for each KV head")
     sub.add_argument("--masked", action="store_true", help="only a step with a padding mask")
     sub.add_argument("--model", help="report the instructions executed under this model's allotment instead")
     sub.add_argument("--text", type=Path, help=prose)

@@ -100,7 +100,7 @@ def _weigh(call: Record, keys: Record, task: Task, split: Record, scores: Array,
     """Turn a split's logits into weights. Returns which pages matter, beside the exact tokens' result, `known`."""
     row, start, size = row_of(call.table, task.row), split.page * PAGE, split.pages * PAGE
     used, pins, sums = min(size, row.end - start), pins_of(call, task, KEYS), np.empty(MASSES + split.pages, f32)
-    share = call.skip * PAGE / (row.end - split_of(call.table, call.rows, row.first_split).page * PAGE)
+    share = call.skip / (-(-row.end // PAGE) - split_of(call.table, call.rows, row.first_split).page)
     is_read = np.zeros(split.pages, np.bool_)
     for r in range(task.taken):
         own = scores[r, :size]

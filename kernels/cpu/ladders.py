@@ -4,12 +4,12 @@ A rung is then multiplied as an allotted code of three more bits would be. The l
 into the result.
 """
 
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from turboquant_hf.format.constants import constant
 from turboquant_hf.format.layout import CHUNK, Group, Layout, plan_of
 
 # By bits: enough that their error is lost in the code's own. Two levels are evenly spaced as they are.
@@ -38,7 +38,7 @@ def _fitted(layout: Layout, group: Group) -> tuple[float, list[int]]:
     return heights[best, 0], rungs[best].astype(int).tolist()
 
 
-@cache
+@constant
 def of(layout: Layout) -> Ladders:
     fits = {group: _fitted(layout, group) for group in layout.groups}
     heights = [height for group, (height, _) in fits.items() for _ in range(group.chunks * CHUNK)]

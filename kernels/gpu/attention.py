@@ -152,7 +152,7 @@ def _negligible(layer: tl.tuple, asked: tl.tuple, starts: tl.tensor, mask: tl.tu
     scores = _exact_scores(asked, tl.where(index < SAMPLED, index, index + count - 2 * SAMPLED), starts, mask, SHAPE)
     peak = tl.maximum(tl.max(scores, 0), LOWEST)
     oldest = tl.load(layer.table + layer.rows * ROW_WORDS + tl.load(record + FIRST_SPLIT) * SPLIT_WORDS + FIRST_PAGE)
-    share = asked.factors.skip * PAGE / (tl.load(record + END) - oldest * PAGE).to(tl.float32)
+    share = asked.factors.skip / (tl.cdiv(tl.load(record + END), PAGE) - oldest).to(tl.float32)
     return peak + tl.log2(tl.maximum(share * tl.sum(tl.exp2(scores - peak[None, :]), 0), 1e-30))
 
 
@@ -189,7 +189,9 @@ def _attend_split(
     while position < stop:
         positions, used = tl.arange(0, PAGE) + position, stop - position
         keys, values = at.codes_of(entries, key_offset, KEYS), at.codes_of(entries, value_offset, VALUES)
-        if SHAPE.has_page_means:
+        if SHAPE.has_page_means and SHAPE.key_tile > 128 and BLOCK > 4:  # Kept in registers, these would spill.
+            shifts = bases.mean_logits(entries, work.head, bases.plain_queries(asked.vectors, SHAPE), SHAPE) * scale
+        elif SHAPE.has_page_means:
             shifts = bases.mean_logits(entries, work.head, plain, SHAPE)
         key_words = codes.load_words(keys, key_plan, key_books, KEY_PIECES)
         scores = codes.score_page(keys, key_words, key_books, coded, KEY_PIECES)

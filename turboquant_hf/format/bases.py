@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from turboquant_hf.format.constants import constant
 from turboquant_hf.format.layout import CHUNK, Layout
 from turboquant_hf.format.rotations import generate_projection, generate_rotation_matrix
 
@@ -50,7 +51,7 @@ def finished(layout: Layout, matrix: Tensor, seed: int) -> Tensor:
     return torch.cat([matrix, (projection @ matrix.float()).bfloat16()], 1)
 
 
-@cache
+@constant
 def plain_basis(layout: Layout, seed: int, device: torch.device) -> Basis:
     """What a segment has where nothing is fitted. Every head, row and layer shares it."""
     with torch.inference_mode(False), torch.autocast(device.type, enabled=False):

@@ -70,7 +70,7 @@ class Estimate:
         for layer, shape in zip(layers, shapes, strict=True):
             if isinstance(layer, PackedLayer) and shape.forms:
                 settings = layer.new_settings()
-                settings.is_latent = shape.forms[0][:2] == (1, layer.model.latent_width)
+                settings.is_latent = layer.model.is_latent(*shape.forms[0][:2])
                 settings.is_blind = settings.is_latent or not layer.model.shows_queries
                 self.packed.append(Bounds(settings, settings.geometry(shape.forms)))
                 shape = shape._replace(token_bytes=0)

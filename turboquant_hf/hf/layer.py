@@ -165,7 +165,7 @@ class PackedLayer(CacheLayerMixin):
         self.home = keys.device
         if not self.sequences:
             settings = self.new_settings()
-            settings.is_latent = keys.shape[1] == 1 and keys.shape[3] == self.model.latent_width
+            settings.is_latent = self.model.is_latent(keys.shape[1], keys.shape[3])
             self.sequences = Sequences.like(settings, keys, values)
         elif self.sequences.device != keys.device:
             self.prefetch()
@@ -215,7 +215,8 @@ class PackedLayer(CacheLayerMixin):
             size = self.max_cache_len if step.is_padded else step.size
         (rows, key_heads, _, key_width), (_, value_heads, _, value_width) = keys.shape, values.shape
         key_shape, value_shape = (rows, key_heads, size, key_width), (rows, value_heads, size, value_width)
-        if not lazy:
+        # A latent layer's "values" have a mean for each page, which attention's kernels would not read.
+        if not lazy or self.model.is_latent(key_heads, key_width):
             return step.dense(KEYS, key_shape, keys.dtype), step.dense(VALUES, value_shape, values.dtype)
         return (
             make(step, KEYS, key_shape, key_shape, False, keys.dtype, device := keys.device),

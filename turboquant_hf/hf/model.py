@@ -73,6 +73,10 @@ class ModelFacts:
         self.rope: dict[str, Any] = self.fields.get("rope_parameters") or {}
         self.changes_rope = self.rope.get("rope_type") != "default"
 
+    def is_latent(self, heads: int, width: int) -> bool:
+        """Of a layer's keys."""
+        return heads == 1 and width == self.latent_width
+
     @property
     def steady_context(self) -> int | None:
         """Past so many tokens, if ever, RoPE changes with the longest row of a pass."""
