@@ -271,3 +271,7 @@ def test_launches_follow_the_tensors_device():
     backend = Backend("gpu")
     backend.device = "cuda:1"
     backend.check_attention(backend.layer("default", 64), backend.randn(2, 4, 1, 64))
+
+
+def test_a_wide_head_with_a_group_of_six(backend):
+    backend.check_attention(backend.layer("default", 144, batch=1), backend.randn(1, 12, 1, 144), scale=0.1)

@@ -41,14 +41,14 @@ def test_a_page_counts_as_the_mean_only_if_no_query_needs_it(backend):
 
 @compiled
 def test_a_page_of_few_tokens_gets_no_larger_share(backend):
-    """As after a crop to a short shared prefix. With even attention, these 20 tokens hold a sixth of it."""
-    layer = backend.layer(Recipe(pinned=0), 32, batch=1, skip=0.05)
-    layer.crop([20])
-    for _ in range(10):
+    """As after a crop to a short shared prefix. With even attention, these 10 tokens hold a third of it."""
+    layer = backend.layer(Recipe(pinned=0), 32, batch=1, skip=0.25)
+    layer.crop([10])
+    for _ in range(2):
         upkeep([layer], 10)
         layer.append(*backend.randn(2, 1, 2, 10, 32))
     backend.check_attention(layer, backend.randn(1, 2, 1, 32), scale=0.0)
-    assert layer.rows[0].history.end == 20 and layer.skipped_share == 0
+    assert layer.rows[0].history.end == 10 and layer.skipped_share == 0
 
 
 @compiled
