@@ -43,8 +43,13 @@ def test_the_presets_keep_their_kl(name, text, length, bounds, request):
 
 @pytest.mark.parametrize(
     ("name", "before", "dull", "repeats"),
-    [("smollm", 0, "\n", 260), ("pythia", 0, " the same old story,", 100), ("smollm", 260, "\n", 300)],
-    ids=["newlines", "a phrase", "in mid-text"],
+    [
+        ("smollm", 0, "\n", 260),
+        ("pythia", 0, " the same old story,", 100),
+        ("smollm", 260, "\n", 300),
+        ("pythia", 260, " the", 500),
+    ],
+    ids=["newlines", "a phrase", "in mid-text", "a word in mid-text"],
 )
 def test_a_dull_stretch_does_not_spoil_the_text_after_it(name, before, dull, repeats, request):
     model, tokenizer = request.getfixturevalue(name)

@@ -62,6 +62,13 @@ def test_a_shift_of_the_values_mean_is_evidence():
     assert error(cache.layers[0].values[:, :, 768:].mean(2), text[1, :, :, 768:].mean(2)) < 0.1
 
 
+def test_a_repeated_value_is_not_rounded_the_same_way_500_times():
+    text = topic(1100, 0)
+    text[1, :, :, 512:1024] = text[1, :, :, 511:512]
+    feed(cache := TurboQuantCache(one_layer(WIDTH), "extreme"), text)
+    assert error(cache.layers[0].values[:, :, 512:1024].mean(2), text[1, :, :, 511]) < 0.05
+
+
 def test_text_that_is_added_and_taken_back_leaves_few_bases(tmp_path):
     cache, text = TurboQuantCache(config := one_layer(16, 1), max_cache_len=16384), randn(1, 1, 12000, 16)
     for length in range(200, 3100, 128):
