@@ -67,7 +67,7 @@ def prepare(geometry: Geometry, device: torch.device) -> None:
 
 def split_pages(device: torch.device, head_pages: int, tokens: int = 1) -> int:
     """Long splits, since each pays for a change of basis, but enough to keep the threads level."""
-    return min(max(head_pages * tokens // (4 * torch.get_num_threads()), 4), _MOST_PAGES)
+    return min(max(-(-head_pages * tokens // (3 * torch.get_num_threads())), 4), _MOST_PAGES)
 
 
 def _takes_bytes(layout: Layout, form: Form) -> bool:
