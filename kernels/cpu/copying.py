@@ -44,13 +44,8 @@ def append(table: int, lengths: int, rows: int, copies: int, tokens: bytes, star
     """`tokens` holds the TOKENS of keys and of values. `lengths` is [rows, copies], and `starts` an address or 0."""
     sources = np.frombuffer(tokens, TOKENS)
     for index in range(rows):
-        row, own, first, count = (
-            row_of(table, index),
-            pointer(lengths + 8 * index * copies, np.int64),
-            0,
-            sources[0].count,
-        )
-        length = own[0]
+        row, own = row_of(table, index), pointer(lengths + 8 * index * copies, np.int64)
+        length, first, count = own[0], 0, sources[0].count
         if starts:
             first = pointer(starts, np.int64)[index]
             count = pointer(starts, np.int64)[index + 1] - first

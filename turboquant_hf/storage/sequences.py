@@ -48,9 +48,8 @@ class Sequences:
     @classmethod
     def like(cls, settings: Settings, keys: Tensor, values: Tensor) -> Self:
         """With an empty row for each of these tokens'."""
-        layer = cls(
-            settings, settings.geometry([(x.shape[1], x.shape[3], x.dtype) for x in (keys, values)]), keys.device
-        )
+        geometry = settings.geometry([(x.shape[1], x.shape[3], x.dtype) for x in (keys, values)])
+        layer = cls(settings, geometry, keys.device)
         layer.join(len(keys))
         return layer
 
@@ -138,9 +137,8 @@ class Sequences:
             layer._schedule()
             if layer.fixed:
                 limits = (layer._split_pages(layer.rows), layer.settings.max_length or 0)
-                tables[layer.fixed] = reserving.new_table(
-                    layer.fixed, layer.rows, layer._counts, layer.backend, *limits
-                )
+                table = reserving.new_table(layer.fixed, layer.rows, layer._counts, layer.backend, *limits)
+                tables[layer.fixed] = table
         reserving.publish(tables)
 
     def _set_lengths(self, lengths: Sequence[int]) -> None:
