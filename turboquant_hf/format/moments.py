@@ -41,7 +41,7 @@ class Moment(NamedTuple):
 
     @classmethod
     def consuming(cls, vectors: Tensor, valid: Tensor) -> Self:
-        """Of float32 vectors that it may overwrite."""
+        """Of float32 vectors among which it zeroes those that are not valid."""
         keep(vectors, valid[:, None])
         count = valid.sum(-1).float()[:, None, None, None]
         return cls(vectors.mT @ vectors / count.clamp_min(1), count)
@@ -66,12 +66,16 @@ def mean(vectors: Tensor, valid: Tensor) -> Tensor:
     return torch.nn.functional.pad(means, (0, padded(means.shape[-1]) - means.shape[-1])).bfloat16()
 
 
-def covariance(centre: Tensor, sample: Sample, most: int) -> Moment:
-    """Around `centre` [batch, heads, padded], from about `most` of the vectors."""
+def centred(centre: Tensor, sample: Sample, most: int) -> Sample:
+    """About `most` of the vectors, less `centre` [batch, heads, padded], as a copy in float32."""
     vectors, valid = sample
     stride = max(round(vectors.shape[2] / most), 1)
-    centred = vectors[:, :, ::stride].to(torch.float32, copy=True).sub_(centre[:, :, None, : vectors.shape[3]].float())
-    return Moment.consuming(centred, valid[:, ::stride])
+    copies = vectors[:, :, ::stride].to(torch.float32, copy=True)
+    return Sample(copies.sub_(centre[:, :, None, : vectors.shape[3]]), valid[:, ::stride])
+
+
+def covariance(centre: Tensor, sample: Sample, most: int) -> Moment:
+    return Moment.consuming(*centred(centre, sample, most))
 
 
 def page_covariance(sample: Sample, most: int) -> Moment:

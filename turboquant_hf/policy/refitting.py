@@ -6,7 +6,7 @@ from torch import Tensor
 
 from turboquant_hf.format.bases import Encoder
 from turboquant_hf.format.layout import PAGE, Layout
-from turboquant_hf.format.moments import SHRINKAGE, Moment, Sample, covariance, mean, page_covariance, toward_diagonal
+from turboquant_hf.format.moments import SHRINKAGE, Moment, Sample, centred, page_covariance, toward_diagonal
 
 # RoPE turns keys with position, so a fit is renewed each time a row has grown this much.
 GROWTH = 4
@@ -50,20 +50,22 @@ def _misfit(layout: Layout, encoder: Encoder, tokens: Tensor, queries: Tensor | 
     return noise / (1 + (toward_diagonal(tokens, SHRINKAGE) * toward_diagonal(queries, SHRINKAGE)).sum((2, 3)))
 
 
-def _have_left(centre: Tensor, tokens: Sample, spread: Moment) -> Tensor:
+def _have_left(centre: Tensor, offsets: Tensor, spread: Moment) -> Tensor:
     """[batch]. Values that are alike are rounded alike, and attention adds up such errors where others would cancel.
 
     A few tokens always seem alike, and no mean is nearer than bf16 allows.
     """
-    step = max(tokens.valid.shape[1] // _MOST_TOKENS, 1)
-    common = (mean(tokens.vectors[:, :, ::step], tokens.valid[:, ::step]).float() - centre).square().sum(2)
+    common = (offsets.sum(2) / spread.samples[..., 0]).square().sum(2)
     energy = spread.matrix.diagonal(dim1=2, dim2=3).sum(2) + 1e-4 * centre.float().square().sum(2)
     return ((common / energy).nan_to_num().mean(1) > _MOST_COMMON) & (spread.samples.flatten() >= PAGE // 4)
 
 
 def misfits(layout: Layout, encoder: Encoder, tokens: Sample, queries: Sample | None, centre: Tensor | None) -> Tensor:
     """[batch]: the rows whose bases do not suit their next pages. `centre` is their mean, unless each page has one."""
-    spread = page_covariance(tokens, _MOST_TOKENS) if centre is None else covariance(centre, tokens, _MOST_TOKENS)
+    if centre is None:
+        spread = page_covariance(tokens, _MOST_TOKENS)
+    else:
+        spread = Moment.consuming(*(tokens := centred(centre, tokens, _MOST_TOKENS)))
     found = _misfit(layout, encoder, spread.matrix, Moment.of(queries).matrix if queries else None)
     is_worse = found.mean(1) > _WORSENING * encoder.importance.sqrt().mean(2).square().mean(1)
-    return is_worse if centre is None else is_worse | _have_left(centre, tokens, spread)
+    return is_worse if centre is None else is_worse | _have_left(centre, tokens.vectors, spread)
