@@ -94,6 +94,10 @@ def _attention(shape: Shape, recipes: list[str], device: torch.device) -> list[E
         _in_turn(name, "baseline", form, lambda: (keys.clone(), values.clone()), 2 * keys.nbytes, shape.queries)
         for name, form in forms.items()
     ]
+    if device.type == "cpu":  # where half floats can be the slower
+        wide = partial(sdpa, folded.float(), attn_mask=folded_mask)
+        make, nbytes = lambda: (keys.float(), values.float()), 4 * keys.nbytes
+        dense.append(_in_turn("SDPA, float32", "baseline", wide, make, nbytes, shape.queries))
     return dense + [_packed(shape, recipe, keys, values, grouped) for recipe in recipes]
 
 
