@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
@@ -107,6 +108,11 @@ def attend(cache, keys, values, query=None, mask=None, layer=0):
     causal = mask is None and cache.get_seq_length(layer) == 0
     pair = cache.update(keys, values, layer)
     return torch.nn.functional.scaled_dot_product_attention(query, *pair, mask, is_causal=causal, enable_gqa=True)
+
+
+def marked(cases, usual):
+    """As parameters, of which only the usual ones run without `-m exhaustive`."""
+    return [pytest.param(*case, marks=[] if case in usual else pytest.mark.exhaustive) for case in sorted(cases)]
 
 
 def python(*args, **environment):

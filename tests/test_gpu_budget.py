@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 
 import pytest
-from helpers import DEVICE, TRITON_KERNELS, python
+from helpers import DEVICE, TRITON_KERNELS, marked, python
 
 pytest.importorskip("triton")
 REPORT = """
@@ -27,14 +27,19 @@ def compiled(target, recipe, *cases):
     return json.loads(python("-c", REPORT, target, recipe, json.dumps(cases)))
 
 
-@pytest.mark.parametrize(
-    ("target", "width", "call", "group"),
-    [
-        *product(["sm_75"], [64, 128, 256], ["step", "masked"], [4]),
-        *product(["sm_80", "sm_90"], [64, 128, 256], ["step", "masked", "many"], [4]),
-        *(("sm_80", 128, "masked", 8), ("sm_90", 128, "step", 8), ("sm_90", 256, "step", 8)),
-    ],
-)
+CASES = {
+    *product(["sm_75"], [64, 128, 256], ["step", "masked"], [4]),
+    *product(["sm_80", "sm_90"], [64, 128, 256], ["step", "masked", "many"], [4]),
+    *(("sm_80", 128, "masked", 8), ("sm_90", 128, "step", 8), ("sm_90", 256, "step", 8)),
+}
+USUAL = {
+    *(("sm_75", 128, "masked", 4), ("sm_75", 256, "step", 4)),
+    *(("sm_80", 64, "step", 4), ("sm_80", 128, "masked", 4), ("sm_80", 128, "many", 4), ("sm_80", 256, "step", 4)),
+    *(("sm_90", 64, "masked", 4), ("sm_90", 128, "masked", 4), ("sm_90", 128, "many", 4), ("sm_90", 256, "masked", 4)),
+}
+
+
+@pytest.mark.parametrize(("target", "width", "call", "group"), marked(CASES, USUAL))
 def test_attention_compiles_without_spills(target, width, call, group):
     parts, merge = compiled(target, "default", (width, call, group))
     assert parts["spill_bytes"] == merge["spill_bytes"] == 0
@@ -43,9 +48,11 @@ def test_attention_compiles_without_spills(target, width, call, group):
     assert target == "sm_75" or call == "many" or width > 128 or parts["shared_bytes"] < 16 * 1024
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
-def test_every_other_kernel_compiles_without_spills(target):
-    rows = compiled(target, "default", (128, "others"), (64, "others"))
+@pytest.mark.parametrize(
+    ("target", "width"), marked(product(["sm_80", "sm_90"], [64, 128]), {("sm_80", 64), ("sm_90", 128)})
+)
+def test_every_other_kernel_compiles_without_spills(target, width):
+    rows = compiled(target, "default", (width, "others"))
     rows += compiled(target, "stated", (128, "step"), (128, "others"))
     assert {row["kernel"] for row in rows} == TRITON_KERNELS
     assert [row for row in rows if row["spill_bytes"]] == []
@@ -56,22 +63,25 @@ def test_the_loop_executes_few_instructions():
     assert costs["0"] < costs["2"] < 3.5 and costs["2"] < costs["4"] < 4 and costs["4"] < costs["8"] <= 4.5
 
 
-def test_qjl_and_table_lookups_compile():
-    assert [row for row in compiled("sm_90", "paper-2.5", (64, "step"), (64, "others")) if row["spill_bytes"]] == []
+@pytest.mark.parametrize("call", ["step", pytest.param("others", marks=pytest.mark.exhaustive)])
+def test_qjl_and_table_lookups_compile(call):
+    assert [row for row in compiled("sm_90", "paper-2.5", (64, call)) if row["spill_bytes"]] == []
 
 
-def test_polar_compiles_and_its_running_products_spill_little():
-    rows = compiled("sm_90", "polar", (64, "step"), (64, "others"))
-    assert rows[0]["tensor_cores"] and max(row["spill_bytes"] for row in rows) < 128
+@pytest.mark.parametrize("call", ["step", pytest.param("others", marks=pytest.mark.exhaustive)])
+def test_polar_compiles_and_its_running_products_spill_little(call):
+    rows = compiled("sm_90", "polar", (64, call))
+    assert any(row["tensor_cores"] for row in rows) and max(row["spill_bytes"] for row in rows) < 128
 
 
+@pytest.mark.exhaustive
 def test_groups_of_eight_under_a_mask_spill_only_a_few_addresses():
     assert compiled("sm_90", "default", (128, "masked", 8))[0]["spill_bytes"] < 64
 
 
-def test_the_widest_head_fits_64_kb_of_shared_memory():
-    rows = compiled("sm_89", "default", *((512, call) for call in ("step", "many", "others")))
-    assert max(row["shared_bytes"] for row in rows) <= 64 * 1024
+@pytest.mark.parametrize("call", ["step", pytest.param("many", marks=pytest.mark.exhaustive), "others"])
+def test_the_widest_head_fits_64_kb_of_shared_memory(call):
+    assert max(row["shared_bytes"] for row in compiled("sm_89", "default", (512, call))) <= 64 * 1024
 
 
 @pytest.mark.skipif(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from turboquant_hf.format import layout
 from turboquant_hf.kernels import tables
-from turboquant_hf.kernels.gpu.even import PAGE, PLAN_SCALE_ROW, plan_of
+from turboquant_hf.kernels.gpu.even import PAGE, PLAN_ROW, PLAN_SCALE_ROW, plan_of
 
 
 def _places(kind: np.dtype, names: str) -> list[tl.constexpr]:
@@ -68,6 +68,7 @@ class Shape(NamedTuple):
     basis_dtype: tl.dtype  # of the products in a change of basis
     basis_channels: int  # that it takes at once
     exact_precision: str  # of products with exact tokens
+    prefetches: bool
     one_mask_row: bool = True
     softens: bool = False
     skips: bool = False
@@ -146,24 +147,36 @@ def pages_of(layer: tl.tuple, split: tl.tensor) -> tl.tuple:
     )
 
 
+class Frame(NamedTuple):
+    """How one side of a head's split decodes. Numbers are in bytes."""
+
+    basis: tl.tensor
+    plan: tl.tensor  # if its widths are allotted
+    start: tl.tensor  # of the head's words in each page
+    size: tl.tensor
+    origin: tl.tensor  # that rows count from: the start, or under a plan the row of scales
+
+
 @triton.jit
 def frame_of(
     split: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr, PIECES: tl.constexpr, SIDE: tl.constexpr
 ) -> tl.tuple:
-    """A head's basis, its plan if it has one, and how far into each page its words are."""
     frame = split + FRAMES + SIDE * FRAME_WORDS
     address = tl.load(frame + BASIS) + head * tl.load(frame + BASIS_STRIDE)
     if PIECES[0].bits == 0:
         basis = aligned(address, tl.int8)
         plan = plan_of(basis, (WIDTH + 15) // 16 * 16)
-        return basis, plan, tl.load(plan + PLAN_SCALE_ROW) * (2 * PAGE)
+        start, scales = tl.load(plan + PLAN_ROW) * (2 * PAGE), tl.load(plan + PLAN_SCALE_ROW) * (2 * PAGE)
+        return Frame(basis, plan, start, scales + 2 * PAGE - start, scales)
     else:
-        return aligned(address, tl.bfloat16), address, (head * tl.load(frame + CODES_STRIDE)).to(tl.int32)
+        size = tl.load(frame + CODES_STRIDE).to(tl.int32)
+        start = head.to(tl.int32) * size
+        return Frame(aligned(address, tl.bfloat16), address, start, size, start)
 
 
 @triton.jit
-def codes_of(entries: tl.tensor, offset: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
-    return aligned(tl.load(entries + SIDE * ENTRY_WORDS + CODES) + offset, tl.uint32)
+def codes_of(entries: tl.tensor, frame: tl.tuple, SIDE: tl.constexpr) -> tl.tensor:
+    return aligned(tl.load(entries + SIDE * ENTRY_WORDS + CODES) + frame.origin, tl.uint32)
 
 
 @triton.jit

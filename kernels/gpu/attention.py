@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from turboquant_hf.kernels.gpu import addressing as at
-from turboquant_hf.kernels.gpu import bases, codes, merging, notes
+from turboquant_hf.kernels.gpu import bases, codes, merging, notes, prefetching
 from turboquant_hf.kernels.gpu.addressing import (
     COUNTS,
     END,
@@ -171,12 +171,15 @@ def _attend_split(
 ) -> None:
     BLOCK: tl.constexpr = SHAPE.block
     split, work, scale = at.my_split(layer), asked.work, asked.factors.scale * LOG2_E
-    basis, key_plan, key_offset = at.frame_of(split, work.head, SHAPE.key_width, KEY_PIECES, KEYS)
-    _, value_plan, value_offset = at.frame_of(split, work.head, SHAPE.value_width, VALUE_PIECES, VALUES)
+    key_frame = at.frame_of(split, work.head, SHAPE.key_width, KEY_PIECES, KEYS)
+    value_frame = at.frame_of(split, work.head, SHAPE.value_width, VALUE_PIECES, VALUES)
     entries, position, stop = at.pages_of(layer, split)
+    prefetching.basis(key_frame, KEYS, SHAPE)
+    prefetching.page(entries, work.head, key_frame, KEYS, SHAPE)
+    prefetching.page(entries, work.head, value_frame, VALUES, SHAPE)
     if SHAPE.skips:
         negligible = _negligible(layer, asked, starts, mask, SHAPE)
-    coded, query_unit = bases.coded_queries(asked.vectors, basis, KEY_PIECES, SHAPE)
+    coded, query_unit = bases.coded_queries(asked.vectors, key_frame.basis, KEY_PIECES, SHAPE)
     query_unit *= scale
     plain = bases.plain_queries(asked.vectors, SHAPE) * scale
     if not SHAPE.has_page_means:
@@ -188,12 +191,17 @@ def _attend_split(
     pinned = at.pinned_pages(work.record, work.head, position, stop)
     while position < stop:
         positions, used = tl.arange(0, PAGE) + position, stop - position
-        keys, values = at.codes_of(entries, key_offset, KEYS), at.codes_of(entries, value_offset, VALUES)
+        if used > PAGE:
+            prefetching.page(at.next_page(entries), work.head, key_frame, KEYS, SHAPE)
+            prefetching.page(at.next_page(entries), work.head, value_frame, VALUES, SHAPE)
+        else:
+            prefetching.basis(value_frame, VALUES, SHAPE)
+        keys, values = at.codes_of(entries, key_frame, KEYS), at.codes_of(entries, value_frame, VALUES)
         if SHAPE.has_page_means and SHAPE.key_tile > 128 and BLOCK > 4:  # Kept in registers, these would spill.
             shifts = bases.mean_logits(entries, work.head, bases.plain_queries(asked.vectors, SHAPE), SHAPE) * scale
         elif SHAPE.has_page_means:
             shifts = bases.mean_logits(entries, work.head, plain, SHAPE)
-        key_words = codes.load_words(keys, key_plan, key_books, KEY_PIECES)
+        key_words = codes.load_words(keys, key_frame.plan, key_books, KEY_PIECES)
         scores = codes.score_page(keys, key_words, key_books, coded, KEY_PIECES)
         scores = scores * query_unit[None, :] + shifts[None, :]
         is_cut = (used < PAGE) | (position <= work.length - work.tokens - asked.call.sliding_window)
@@ -209,7 +217,7 @@ def _attend_split(
         else:
             is_read: tl.constexpr = True  # type: ignore[no-redef]
         if is_read:
-            words = codes.load_words(values, value_plan, value_books, VALUE_PIECES)
+            words = codes.load_words(values, value_frame.plan, value_books, VALUE_PIECES)
             decay, summed_at = tl.exp2(summed_at - peak), peak
             sums, unit = codes.sum_page(values, words, value_books, used, weights, decay, sums, unit, VALUE_PIECES)
         else:

@@ -96,7 +96,7 @@ def store_values(
     """Values come out of their coordinates once, here."""
     PADDED: tl.constexpr = (SHAPE.value_width + 15) // 16 * 16
     split, head = at.my_split(layer), tl.program_id(1).to(tl.int64)
-    basis = at.frame_of(split, head, SHAPE.value_width, PIECES, VALUES)[0]
+    basis = at.frame_of(split, head, SHAPE.value_width, PIECES, VALUES).basis
     mean = at.mean_of(at.pages_of(layer, split)[0], head, SHAPE.value_width, VALUES)
     BLOCK: tl.constexpr = SHAPE.block
     STEP: tl.constexpr = min(SHAPE.value_tile, SHAPE.basis_channels)

@@ -15,6 +15,7 @@ from turboquant_hf.kernels.gpu.even import BOTH, CHUNK, PAGE, PAIRS, PLAN_BITS, 
 
 # fp16 operands are scaled to this maximum, which leaves 28 binary orders of normal numbers below.
 HEADROOM = tl.constexpr(2.0**14)
+_EXPONENT = tl.constexpr(0x7F800000)
 
 
 class Codebooks(NamedTuple):
@@ -200,7 +201,26 @@ def empty_sums(ROWS: tl.constexpr, PIECES: tl.constexpr) -> tl.tuple:
     for i in tl.static_range(len(PIECES)):
         zeros = tl.zeros((PIECES[i].chunks * CHUNK, ROWS), tl.float32)
         sums += (even.widened(zeros) if PIECES[i].bits == 0 else zeros,)
-    return sums, tl.full((), 1e-30, tl.float32)
+    return sums, tl.full((), 2.0**-100, tl.float32)
+
+
+@triton.jit
+def _unit_with(unit: tl.tensor, page: tl.tensor, used: tl.tensor, PIECES: tl.constexpr) -> tl.tensor:
+    """A power of two, no less than `unit`, in multiples of which the scales in use fit fp16.
+
+    Dividing by it rounds nothing, so the scale of a hidden token changes no result. Tiles of 32 words are whole in
+    every warp, so no warp waits for another.
+    """
+    exponents = tl.zeros((32,), tl.uint32)
+    for i in tl.static_range(len(PIECES)):
+        if i == 0 or PIECES[(i - 1) % len(PIECES)].scale_row != PIECES[i].scale_row:
+            high_halves = page + (0 if PIECES[i].bits == 0 else PIECES[i].scale_row + PIECES[i].is_polar) * PAIRS
+            for first in tl.static_range(0, PAIRS, 32):
+                pairs = first + tl.arange(0, 32)
+                words = tl.load(high_halves + pairs)
+                exponents = tl.maximum(exponents, tl.where(2 * pairs < used, words << 16 & _EXPONENT, 0))
+                exponents = tl.maximum(exponents, tl.where(2 * pairs + 1 < used, words & _EXPONENT, 0))
+    return tl.maximum(unit, tl.max(exponents).to(tl.float32, bitcast=True) * (1 / HEADROOM))
 
 
 @triton.jit
@@ -216,13 +236,12 @@ def sum_page(
     PIECES: tl.constexpr,
 ) -> tl.tuple:
     """`sums * decay + scaled levels @ weights`, and its unit."""
-    new_unit, scales = unit, ()
+    new_unit, scales = _unit_with(unit, page, used, PIECES), ()
     for i in tl.static_range(len(PIECES)):
         if i == 0 or PIECES[(i - 1) % len(PIECES)].scale_row != PIECES[i].scale_row:
             own = load_scales(page, PIECES[i], weights.shape[1])
             if used < PAGE:
                 own = tl.where(tl.arange(0, PAGE)[:, None] < used, own, 0.0)
-            new_unit = tl.maximum(new_unit, tl.max(tl.max(own, 0)) / HEADROOM)
         scales += (own,)
     decay, new_sums = (decay * (unit / new_unit))[None, :], ()
     for i in tl.static_range(len(PIECES)):

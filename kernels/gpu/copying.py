@@ -92,15 +92,15 @@ def dequantize_splits(
     split, head = at.my_split(layer), (first_head + tl.program_id(1)).to(tl.int64)
     if tl.load(split + PAGES) == 0:
         return
-    basis, plan, offset = at.frame_of(split, head, WIDTH, PIECES, SIDE)
+    frame = at.frame_of(split, head, WIDTH, PIECES, SIDE)
     channels, columns = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS), ()
     for i in tl.static_range(len(PIECES)):
-        columns += (bases.load_basis(basis, codes.columns_of(PIECES[i])[:, None], channels[None, :], PADDED),)
+        columns += (bases.load_basis(frame.basis, codes.columns_of(PIECES[i])[:, None], channels[None, :], PADDED),)
     columns, unit = codes.narrow_queries(columns, PIECES)
     entries, position, stop = at.pages_of(layer, split)
     while position < stop:
-        page, positions = at.codes_of(entries, offset, SIDE), tl.arange(0, PAGE) + position
-        tile = codes.score_page(page, codes.load_words(page, plan, books, PIECES), books, columns, PIECES)
+        page, positions = at.codes_of(entries, frame, SIDE), tl.arange(0, PAGE) + position
+        tile = codes.score_page(page, codes.load_words(page, frame.plan, books, PIECES), books, columns, PIECES)
         mean = tl.load(at.mean_of(entries, head, WIDTH, SIDE) + channels, channels < PADDED, other=0.0)
         tile = tile * unit[None, :] + mean.to(tl.float32)[None, :]
         _store_tokens(

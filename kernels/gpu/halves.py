@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from turboquant_hf.kernels.gpu import addressing as at
-from turboquant_hf.kernels.gpu import attention, bases, codes, merging, notes
+from turboquant_hf.kernels.gpu import attention, bases, codes, merging, notes, prefetching
 from turboquant_hf.kernels.gpu.addressing import KEYS, OWNER, PAGES, VALUES, Call, Layer
 from turboquant_hf.kernels.gpu.codes import PAGE, Codebooks
 from turboquant_hf.kernels.gpu.launching import Strided
@@ -33,13 +33,15 @@ def score_splits(
         return
     work = at.my_work(layer, call, None, tl.load(split + OWNER), SHAPE.block)
     query_rows = at.vectors_of(queries, call, work, work.mine)
-    basis, plan, offset = at.frame_of(split, work.head, SHAPE.key_width, PIECES, KEYS)
-    coded, unit = bases.coded_queries(query_rows, basis, PIECES, SHAPE)
+    frame = at.frame_of(split, work.head, SHAPE.key_width, PIECES, KEYS)
+    coded, unit = bases.coded_queries(query_rows, frame.basis, PIECES, SHAPE)
     plain = bases.plain_queries(query_rows, SHAPE)
     entries, position, stop = at.pages_of(layer, split)
     while position < stop:
-        page, positions = at.codes_of(entries, offset, KEYS), tl.arange(0, PAGE) + position
-        scores = codes.score_page(page, codes.load_words(page, plan, books, PIECES), books, coded, PIECES)
+        if position + PAGE < stop:
+            prefetching.page(at.next_page(entries), work.head, frame, KEYS, SHAPE)
+        page, positions = at.codes_of(entries, frame, KEYS), tl.arange(0, PAGE) + position
+        scores = codes.score_page(page, codes.load_words(page, frame.plan, books, PIECES), books, coded, PIECES)
         scores = scores * unit[None, :] + bases.mean_logits(entries, work.head, plain, SHAPE)[None, :]
         cells, wanted = _cells(out, call, work, positions, positions < stop)
         tl.store(cells, scores.to(out.data.dtype.element_ty), wanted)
@@ -82,18 +84,20 @@ def _sum_split(
     SHAPE: tl.constexpr,
 ) -> None:
     BLOCK: tl.constexpr = SHAPE.block
-    _, plan, offset = at.frame_of(at.my_split(layer), work.head, SHAPE.value_width, PIECES, VALUES)
+    frame = at.frame_of(at.my_split(layer), work.head, SHAPE.value_width, PIECES, VALUES)
     sums, unit = codes.empty_sums(SHAPE.block, PIECES)
     # Weights must fit fp16, so they are taken over the largest so far.
     largest, total = tl.full((BLOCK,), 1e-30, tl.float32), tl.zeros((BLOCK,), tl.float32)
     entries, position, stop = at.pages_of(layer, at.my_split(layer))
     while position < stop:
-        page, positions = at.codes_of(entries, offset, VALUES), tl.arange(0, PAGE) + position
+        if position + PAGE < stop:
+            prefetching.page(at.next_page(entries), work.head, frame, VALUES, SHAPE)
+        page, positions = at.codes_of(entries, frame, VALUES), tl.arange(0, PAGE) + position
         held = (positions < stop) & ~at.is_pinned(work.record, work.head, position, VALUES)
         tile = _load_weights(weights, call, work, positions, held)
         before, largest = largest, tl.maximum(largest, tl.max(tl.abs(tile), 0))
         total += tl.sum(tile, 0)
-        words, shares = codes.load_words(page, plan, books, PIECES), tile / largest[None, :]
+        words, shares = codes.load_words(page, frame.plan, books, PIECES), tile / largest[None, :]
         sums, unit = codes.sum_page(page, words, books, stop - position, shares, before / largest, sums, unit, PIECES)
         entries, position = at.next_page(entries), position + PAGE
     bases.store_values(out, layer, sums, largest * unit, total, PIECES, SHAPE)

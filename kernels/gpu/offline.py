@@ -41,7 +41,7 @@ class KernelReport(NamedTuple):
     widest_load: int  # bytes
 
 
-class _NoDevice:
+class NoDevice:
     """All that Triton asks of a driver in order to compile."""
 
     def __init__(self, name: str) -> None:
@@ -131,7 +131,7 @@ def compile_launches(target: str, launches: Callable[[], object], tiers: int = s
             reports[launcher] = _report(launcher.compile(*args), target, _page_elements(launcher))
 
     with (
-        mock.patch.object(triton.runtime.driver, "_active", _NoDevice(target)),
+        mock.patch.object(triton.runtime.driver, "_active", NoDevice(target)),
         mock.patch.object(settings, "gpu_of", lambda _: settings.Gpu(1, capability)),
         mock.patch.object(settings, "TIERS", tiers),
         mock.patch.object(Launcher, "__call__", compile_only),

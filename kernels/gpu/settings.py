@@ -1,5 +1,6 @@
 """What each Triton kernel is compiled for, and how it is launched. All of it is a pure function of a `Gpu`."""
 
+import os
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from turboquant_hf.kernels.tables import Side
 TIERS = 2 | 4 | 8
 # Queries a program: most models' query group, a tensor-core tile's N, and as many as registers allow.
 BLOCKS = (4, 8, 16)
-# A split pays for two changes of basis, which read as much as four pages.
+# A split pays for two changes of basis, which read as much as four pages. It is shorter only to fill the GPU.
 _FEWEST_PAGES = 4
 # Programs of two warps that a multiprocessor has registers for, and the waves of them that keep the last one short.
 _RESIDENT, _WAVES = 4, 3
@@ -42,7 +43,8 @@ class Gpu(NamedTuple):
     def split_pages(self, head_pages: int, tokens: int) -> int:
         """Many tokens bring a program for each 16 or so, which is eight warps."""
         work = head_pages * max(tokens // 4, 1)
-        return max(cdiv(work, self.processors * _RESIDENT * _WAVES), _FEWEST_PAGES)
+        places = self.processors * _RESIDENT
+        return max(cdiv(work, places * _WAVES), min(cdiv(work, places), _FEWEST_PAGES), 1)
 
 
 def gpu_of(device: torch.device) -> Gpu:
@@ -139,6 +141,12 @@ def books(layout: Layout | None, device: torch.device) -> Codebooks:
     return Codebooks(factors.permute(1, 2, 0).contiguous().to(device, torch.float32))
 
 
+def _prefetches(gpu: Gpu, side: Side, tiles: Tiling, width: int) -> bool:
+    """It is inline PTX that has run on no GPU yet, and so must be asked for. Other loops have no registers for it."""
+    is_wanted = os.environ.get("TURBOQUANT_PREFETCH") == "1" and gpu.capability >= 80 and not knobs.runtime.interpret
+    return is_wanted and bool(side.layout and side.layout.method.is_allotted) and tiles.block <= 8 and width <= 128
+
+
 def shape(gpu: Gpu, keys: Side, values: Side, tiles: Tiling, dtype: torch.dtype) -> Shape:
     """For queries, or weights, of this dtype."""
     key_tile, value_tile = (max(next_power_of_2(side.width), CHUNK) for side in (keys, values))
@@ -156,6 +164,7 @@ def shape(gpu: Gpu, keys: Side, values: Side, tiles: Tiling, dtype: torch.dtype)
         basis_dtype=tl.bfloat16 if gpu.has_tensor_cores and not knobs.runtime.interpret else tl.float32,
         basis_channels=64 if gpu.has_tensor_cores and max(key_tile, value_tile) <= 128 else 16,
         exact_precision=gpu.precision(keys.dtype, values.dtype, dtype),
+        prefetches=_prefetches(gpu, keys, tiles, max(key_tile, value_tile)),
     )
 
 
