@@ -18,7 +18,7 @@ CASES = {
     *product(["sm_80"], ["default"], [128], ["many", "others"], [4]),
     *product(["sm_80"], ["paper", "polar"], [64], ["step"], [4]),
     ("sm_75", "default", 64, "masked", 4),
-    ("sm_80", "default", 512, "step", 4),
+    ("sm_90", "default", 512, "step", 4),
 }
 USUAL = {("sm_90", "default", 128, "masked", 4), ("sm_80", "default", 64, "step", 4)}
 

@@ -79,7 +79,8 @@ def tiling(gpu: Gpu, sides: tuple[Side, ...], is_masked: bool, block: int = 8) -
         return Tiling(8, block if width <= 128 else 8, 2)
     if any(layout.method.is_allotted for layout in layouts):
         # From four warps on, sm_90 takes its wide products, which cost more registers than the warps bring.
-        return Tiling(2, block, 4 if width <= 128 else 8, TIERS) if width <= 256 else Tiling(4, block, 8)
+        # Triton 3.6 also compiles the loop wrongly for four, at width 512.
+        return Tiling(2, block, 4 if width <= 128 else 8, TIERS if width <= 256 else 8)
     if width > 128 or not all(layout.method.has_formula for layout in layouts):
         return Tiling(8, 8, 8)
     is_light = not any(layout.sketch for layout in layouts) and sum(layout.rows for layout in layouts) <= 60
