@@ -24,11 +24,11 @@ USUAL = {("sm_90", "default", 128, "masked", 4), ("sm_80", "default", 64, "step"
 
 
 def check(recipe, width, call, group):
-    """With the dtypes of `kernel_report`, so that both compile the same kernels."""
+    """Attention is in bf16, so that it shares its compilations with test_gpu_budget.py."""
     backend, queries = Backend("gpu"), 17 if call == "many" else 1
-    layer = backend.layer(recipe, width, min(4 * width + 150, 1024), torch.bfloat16, batch=1, skip=1e-3)
     if call == "others":
-        return backend.check_reading(layer)
+        return backend.check_reading(backend.layer(recipe, width, batch=1))
+    layer = backend.layer(recipe, width, min(4 * width + 150, 1024), torch.bfloat16, batch=1, skip=1e-3)
     mask = None if call == "step" else torch.rand(1, 1, queries, layer.length) > 0.3
     backend.check_attention(layer, backend.randn(1, 2 * group, queries, width).bfloat16(), mask, 0.05, tolerance=3e-3)
 
