@@ -20,7 +20,7 @@ from turboquant_hf.kernels.tables import Side
 TIERS = 2 | 4 | 8
 # Queries a program: most models' query group, a tensor-core tile's N, and as many as registers allow.
 BLOCKS = (4, 8, 16)
-# A split pays for two changes of basis, which read as much as four pages. It is shorter only to fill the GPU.
+# A split pays for two changes of basis, which read as much as four pages.
 _FEWEST_PAGES = 4
 # Programs of two warps that a multiprocessor has registers for, and the waves of them that keep the last one short.
 _RESIDENT, _WAVES = 4, 3
@@ -43,8 +43,7 @@ class Gpu(NamedTuple):
     def split_pages(self, head_pages: int, tokens: int) -> int:
         """Many tokens bring a program for each 16 or so, which is eight warps."""
         work = head_pages * max(tokens // 4, 1)
-        places = self.processors * _RESIDENT
-        return max(cdiv(work, places * _WAVES), min(cdiv(work, places), _FEWEST_PAGES), 1)
+        return max(cdiv(work, self.processors * _RESIDENT * _WAVES), _FEWEST_PAGES)
 
 
 def gpu_of(device: torch.device) -> Gpu:
