@@ -17,9 +17,11 @@ from turboquant_hf import enable
 from turboquant_hf.cli import main
 
 openai = pytest.importorskip("openai")
-# Lossy enough that this model's answers tell it from the plain cache.
-RECIPE = "bits: 1\npinned: 0\nwindow: 0"
-QUESTIONS = [[{"role": "user", "content": " ".join(map(str, range(first, first + 110)))}] for first in range(100, 104)]
+# Lossy enough that this model's answers tell it from the plain cache. Its widths are stated, since among a random
+# model's heads, the last bit of a batched product can decide an allotment.
+RECIPE = "key_bits: 1\nvalue_bits: 1\npinned: 0\nwindow: 0"
+# Each token of the answers to these wins by over 0.1, and rounding moves a logit by under 0.01.
+QUESTIONS = [[{"role": "user", "content": " ".join(map(str, range(x, x + 110)))}] for x in (101, 104, 109, 114)]
 
 
 @pytest.fixture(scope="module", params=["sequential", "batched"])
