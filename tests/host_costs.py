@@ -18,11 +18,14 @@ def costs(max_cache_len=None, is_masked=False, is_tuned=False):
     (driver := NullDriver()).activate()
     recipe = Recipe(layers={i: {"key_bits": 4, "value_bits": 2} for i in range(0, LAYERS, 3) if is_tuned})
     cache = TurboQuantCache(tiny_config(num_hidden_layers=LAYERS), recipe, max_cache_len=max_cache_len)
-    vectors, queries, append = torch.randn(2, 2, PROMPT + STEPS, 32), torch.randn(2, 4, PROMPT + STEPS, 32), gpu.append
+    torch.manual_seed(0)
+    vectors, queries = torch.randn(2, 2, PROMPT + STEPS, 32), torch.randn(2, 4, PROMPT + STEPS, 32)
+    append, encode = gpu.append, gpu.encode
 
     def step(start, stop, moves_tokens=True):
-        # The packer's decisions need real tokens, which no kernel here would write.
+        # The packer's decisions need real tokens and pages, which no kernel here would write.
         gpu.append = (lambda *args: append(*args) or cpu.append(*args)) if moves_tokens else append
+        gpu.encode = (lambda *args: encode(*args).copy_(cpu.encode(*args))) if moves_tokens else encode
         new, query = vectors[:, :, start:stop], queries[:, :, start:stop]
         mask = (
             torch.ones(2, 1, stop - start, max_cache_len or stop, dtype=torch.bool).tril(start) if is_masked else None
