@@ -39,7 +39,7 @@ def test_compiled_kernels_agree_with_float64(target, recipe, width, call, group)
 
 
 @pytest.mark.exhaustive
-def test_prefetching_changes_no_result():
+def test_they_agree_with_prefetching_too():
     python(__file__, json.dumps(("sm_90", "default", 128, "step", 4)), TURBOQUANT_PREFETCH="1")
 
 
@@ -51,11 +51,12 @@ def test_the_emulator_notices_missing_barriers():
 if __name__ == "__main__":
     import emulator
 
+    from turboquant_hf.kernels.gpu import offline
+
     target, *case = json.loads(sys.argv[1])
-    emulator.install(target)
     if sys.argv[2:]:
         parse = emulator.Program
         emulator.Program = lambda ptx: parse(ptx.replace("bar.sync", "bar.warp.sync"))
     torch.manual_seed(0)
-    with torch.no_grad():
+    with torch.no_grad(), offline.targeting(target, emulator.launch):
         check(*case)

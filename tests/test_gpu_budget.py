@@ -71,7 +71,7 @@ def test_qjl_and_table_lookups_compile(call):
 @pytest.mark.parametrize("call", ["step", pytest.param("others", marks=pytest.mark.exhaustive)])
 def test_polar_compiles_and_its_running_products_spill_little(call):
     rows = compiled("sm_90", "polar", (64, call))
-    assert any(row["tensor_cores"] for row in rows) and max(row["spill_bytes"] for row in rows) < 128
+    assert rows[0 if call == "step" else 1]["tensor_cores"] and max(row["spill_bytes"] for row in rows) < 128
 
 
 @pytest.mark.exhaustive

@@ -72,6 +72,12 @@ def test_what_padding_holds_changes_nothing(call):
     assert torch.equal(*outputs)
 
 
+def test_nor_how_triton_rounds(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TURBOQUANT_BACKEND", "triton")
+    test_what_padding_holds_changes_nothing(attend)
+
+
 def flash_kernel(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1)):
     """Flash-attention's contract: tokens before heads, and the last query aligned with the last key."""
     mask = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool, device=q.device).tril(k.shape[1] - q.shape[1])

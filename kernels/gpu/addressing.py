@@ -9,7 +9,7 @@ from torch import Tensor
 
 from turboquant_hf.format import layout
 from turboquant_hf.kernels import tables
-from turboquant_hf.kernels.gpu.even import PAGE, PLAN_ROW, PLAN_SCALE_ROW, plan_of
+from turboquant_hf.kernels.gpu.even import PAGE, PLAN_SCALE_ROW, plan_of
 
 
 def _places(kind: np.dtype, names: str) -> list[tl.constexpr]:
@@ -148,13 +148,11 @@ def pages_of(layer: tl.tuple, split: tl.tensor) -> tl.tuple:
 
 
 class Frame(NamedTuple):
-    """How one side of a head's split decodes. Numbers are in bytes."""
+    """How one side of a head's split decodes."""
 
     basis: tl.tensor
     plan: tl.tensor  # if its widths are allotted
-    start: tl.tensor  # of the head's words in each page
-    size: tl.tensor
-    origin: tl.tensor  # that rows count from: the start, or under a plan the row of scales
+    origin: tl.tensor  # the byte of each page that its rows count from: its first, or under a plan that of its scales
 
 
 @triton.jit
@@ -166,12 +164,9 @@ def frame_of(
     if PIECES[0].bits == 0:
         basis = aligned(address, tl.int8)
         plan = plan_of(basis, (WIDTH + 15) // 16 * 16)
-        start, scales = tl.load(plan + PLAN_ROW) * (2 * PAGE), tl.load(plan + PLAN_SCALE_ROW) * (2 * PAGE)
-        return Frame(basis, plan, start, scales + 2 * PAGE - start, scales)
+        return Frame(basis, plan, tl.load(plan + PLAN_SCALE_ROW) * (2 * PAGE))
     else:
-        size = tl.load(frame + CODES_STRIDE).to(tl.int32)
-        start = head.to(tl.int32) * size
-        return Frame(aligned(address, tl.bfloat16), address, start, size, start)
+        return Frame(aligned(address, tl.bfloat16), address, (head * tl.load(frame + CODES_STRIDE)).to(tl.int32))
 
 
 @triton.jit

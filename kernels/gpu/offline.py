@@ -7,7 +7,8 @@ kernels are specialised exactly as they would be in use.
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -41,7 +42,7 @@ class KernelReport(NamedTuple):
     widest_load: int  # bytes
 
 
-class NoDevice:
+class _NoDevice:
     """All that Triton asks of a driver in order to compile."""
 
     def __init__(self, name: str) -> None:
@@ -120,23 +121,29 @@ def _page_elements(launcher: Launcher) -> int:
     )
 
 
-def compile_launches(target: str, launches: Callable[[], object], tiers: int = settings.TIERS) -> list[KernelReport]:
-    """Report on every kernel that `launches` would start through `kernels.gpu`. None of them runs."""
+@contextmanager
+def targeting(target: str, launch: Callable[..., None]) -> Iterator[None]:
+    """Within it, launchers compile for that target, and `launch` stands in for calling one."""
     start.ensure_cache()
     capability = TARGETS[target].arch if TARGETS[target].backend == "cuda" else 0
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", _NoDevice(target)),
+        mock.patch.object(settings, "gpu_of", lambda _: settings.Gpu(1, capability)),
+        mock.patch.object(Launcher, "__call__", launch),
+        mock.patch.object(gpu, "_launchers", {}),
+    ):
+        yield
+
+
+def compile_launches(target: str, launches: Callable[[], object], tiers: int = settings.TIERS) -> list[KernelReport]:
+    """Report on every kernel that `launches` would start through `kernels.gpu`. None of them runs."""
     reports: dict[Launcher, KernelReport] = {}
 
     def compile_only(launcher: Launcher, grid: tuple[int, ...], *args: Any) -> None:
         if launcher not in reports:
             reports[launcher] = _report(launcher.compile(*args), target, _page_elements(launcher))
 
-    with (
-        mock.patch.object(triton.runtime.driver, "_active", NoDevice(target)),
-        mock.patch.object(settings, "gpu_of", lambda _: settings.Gpu(1, capability)),
-        mock.patch.object(settings, "TIERS", tiers),
-        mock.patch.object(Launcher, "__call__", compile_only),
-        mock.patch.object(gpu, "_launchers", {}),
-    ):
+    with targeting(target, compile_only), mock.patch.object(settings, "TIERS", tiers):
         launches()
     return list(reports.values())
 

@@ -1,4 +1,4 @@
-"""What each Triton kernel is compiled for, and how it is launched. All of it is a pure function of a `Gpu`."""
+"""What each Triton kernel is compiled for, and how it is launched. A `Gpu` decides all but prefetching."""
 
 import os
 from dataclasses import asdict, dataclass, replace

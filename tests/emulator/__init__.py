@@ -8,12 +8,9 @@ from itertools import product
 
 import numpy as np
 import torch
-import triton
 
 from emulator.program import Program
 from emulator.warp import Warp
-from turboquant_hf.kernels.gpu import offline, settings
-from turboquant_hf.kernels.gpu.launching import Launcher
 
 
 def _parameters(args):
@@ -27,7 +24,8 @@ def _parameters(args):
 
 
 @np.errstate(all="ignore")
-def _launch(launcher, grid, *args):
+def launch(launcher, grid, *args):
+    """For `offline.targeting`, in a process where Triton is not interpreting."""
     compiled = launcher.compiled = launcher.compiled or launcher.compile(*args)
     program, parameters = Program(compiled.asm["ptx"]), [*_parameters(args)]
     for block in product(*map(range, grid)):
@@ -36,10 +34,3 @@ def _launch(launcher, grid, *args):
         warps = warps[::-1] if sum(block) % 2 else warps
         while warps:
             warps = [warp for warp in warps if next(warp, False)]
-
-
-def install(target):
-    """For the rest of this process, in which Triton must not be interpreting."""
-    triton.runtime.driver.set_active(offline.NoDevice(target))
-    settings.gpu_of = lambda _: settings.Gpu(1, offline.TARGETS[target].arch)
-    Launcher.__call__ = _launch
