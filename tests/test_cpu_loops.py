@@ -51,6 +51,13 @@ def test_the_portable_form(use, name):
     CPU.check_attention(CPU.layer(*LAYOUTS[name]), CPU.randn(2, 6, 1, LAYOUTS[name][1]))
 
 
+@pytest.mark.parametrize("queries", [5, 16])
+@pytest.mark.parametrize("form", ["portable", *BYTE_FORMS[1::2]])
+def test_polar_takes_up_to_eight_queries_at_once(use, form, queries):
+    use(form)
+    CPU.check_attention(CPU.layer(*LAYOUTS["polar-80"]), CPU.randn(2, 2, queries, 80))
+
+
 @pytest.mark.parametrize("form", BYTE_FORMS)
 @pytest.mark.parametrize(("name", "group"), [("default-128", 4), ("extreme-64", 4), ("six-bits", 3)])
 def test_products_of_bytes_at_every_width(use, form, name, group):

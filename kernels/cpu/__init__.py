@@ -87,9 +87,16 @@ def outruns_sdpa(tables: Tables, packed: int, exact: int, queries: int) -> bool:
     return 2 * packed >= exact and (rounds_to_bytes(tables.geometry) or queries <= _REPAYING_QUERIES)
 
 
-def _block(queries: int) -> int:
+def _block(queries: int, most: int = _MOST_QUERIES) -> int:
     """The smallest block that covers them in the fewest passes over the pages."""
-    return -(-queries // -(-queries // _MOST_QUERIES))
+    return -(-queries // -(-queries // most))
+
+
+@cache
+def _most_queries(geometry: Geometry, lanes: int) -> int:
+    """Angles cost more to decode than the loads that a larger block adds."""
+    is_polar = geometry.layouts and not any(layout.method.is_scalar for layout in geometry.layouts)
+    return min(2 * _MOST_QUERIES, lanes) if is_polar else _MOST_QUERIES
 
 
 def _tokens(x: Tensor) -> bytes:
@@ -159,7 +166,8 @@ def _run(mode: int, tables: Tables, queries: Queries) -> Tensor:
     heads = geometry.sides[KEYS].heads
     if mode == calls.WEIGHTED_SUM:  # Weights that a model hands in may be negative.
         heads, form = values.heads, Form(form.lanes)
-    block = _block(asked := max(query_heads // heads * (count if starts is None else tokens), 1))
+    asked = max(query_heads // heads * (count if starts is None else tokens), 1)
+    block = _block(asked, _most_queries(geometry, form.lanes))
     call = calls.Call(
         mode=mode,
         table=tables.table.data_ptr(),

@@ -167,8 +167,9 @@ def _merge(call: Record, task: Task, results: Array) -> None:
                 shares[item] = f32(0) if below < -40 else np.exp(below)
                 total += shares[item] * results[item, r, -1]
         out[:] = 0
+        shares *= 1 / total if total != 0 else f32(0)
         for item in range(items):
-            share = shares[item] / total if total != 0 else f32(0)
+            share = shares[item]
             for i in range(width):
                 out[i] += share * results[item, r, i]
         store_output(call, task, task.first + r, out)
@@ -180,12 +181,11 @@ def _work(counter: Array, calls: Array, sides: Array, results: Array, progress: 
     has_pages = sides[VALUES if call.mode == WEIGHTED_SUM else KEYS].basis != 0  # or else that side stays exact
     splits, exact_tickets, ticket = last.first_split + last.splits, heads * call.rows * blocks, take(counter)
     while ticket < heads * (call.rows + splits) * blocks:
-        # Exact tokens go first, since splits judge their pages by them.
-        # Blocks are innermost, so that they meet a split while it is still in cache.
+        # Exact tokens go first, since splits judge their pages by them. The oldest splits go last: they skip most, so
+        # threads finish together. Blocks are innermost, so that they meet a split while it is still in cache.
         is_exact, block = ticket < exact_tickets, ticket % blocks
-        head, index = (
-            divmod(ticket // blocks, call.rows) if is_exact else divmod((ticket - exact_tickets) // blocks, splits)
-        )
+        index, head = divmod(ticket // blocks, heads)
+        index = index if is_exact else splits - 1 - (index - call.rows)
         task = task_of(call, index if is_exact else split_of(call.table, call.rows, index).row, head, block)
         row, own, flags = row_of(call.table, task.row), results[head, block], progress[task.row, head, block]
         first = row.first_split + task.row  # the exact tokens' item, which the splits' follow

@@ -9,10 +9,18 @@ from llvmlite import ir
 from turboquant_hf.kernels.cpu.emitter import I64, STORED, Emitter, Value
 from turboquant_hf.kernels.cpu.jit import routine
 
+# Bytes. These vectors lie in runs so short that the hardware's own prefetching would hardly have started.
+_AHEAD = 2048
+
 
 def _pieces(width: int, lanes: int) -> list[tuple[int, int]]:
     """Where each register's part of a vector starts, and its length."""
     return [(first, min(lanes, width - first)) for first in range(0, width, lanes)]
+
+
+def _fetch_ahead(emit: Emitter, start: Value, count: int, dtype: torch.dtype) -> None:
+    for i in range(0, count, 64 // dtype.itemsize):
+        emit.prefetch(start, i + _AHEAD // dtype.itemsize)
 
 
 @routine
@@ -21,6 +29,7 @@ def dots(dtype: torch.dtype, width: int, rows: int, lanes: int) -> ir.Module:
     emit = Emitter(lanes, STORED[dtype])
 
     def score(first: Value, count: int) -> None:
+        _fetch_ahead(emit, emit.at(emit.source, first, width), count * width, dtype)
         sums = dict.fromkeys(product(range(rows), range(count)), emit.constant(0.0))
         for piece in _pieces(width, lanes):
             parts = [emit.floats(emit.at(emit.at(emit.source, first, width), i, width), *piece) for i in range(count)]
@@ -31,7 +40,7 @@ def dots(dtype: torch.dtype, width: int, rows: int, lanes: int) -> ir.Module:
             own = emit.shuffle([totals], range(row * count, (row + 1) * count))
             emit.store(own, emit.at(emit.row(emit.result, row), first))
 
-    whole = emit.ir.udiv(emit.n, I64(together := lanes // 4))
+    whole = emit.ir.udiv(emit.n, I64(together := lanes // max(rows, 4)))
     with emit.loop(whole) as block:
         score(emit.ir.mul(block, I64(together)), together)
     with emit.loop(emit.ir.urem(emit.n, I64(together))) as i:
@@ -39,10 +48,12 @@ def dots(dtype: torch.dtype, width: int, rows: int, lanes: int) -> ir.Module:
     return emit.finish()
 
 
-def _sum(emit: Emitter, width: int, rows: range, pieces: list[tuple[int, int]], skips_zeros: bool) -> Value:
+def _sum(emit: Emitter, dtype: torch.dtype, width: int, rows: range, pieces: list[tuple[int, int]], skips_zeros: bool) -> Value:
     """Some columns of `sums`. Returns whether any is NaN."""
     totals = {(row, piece): emit.variable() for row, piece in product(rows, pieces)}
     with emit.loop(emit.n) as i:
+        if pieces[0][0] == 0:
+            _fetch_ahead(emit, emit.at(emit.source, i, width), width, dtype)
         parts = {piece: emit.floats(emit.at(emit.source, i, width), *piece) for piece in pieces}
         for row in rows:
             weight, zero = emit.splat(emit.row(emit.operand, row), i), emit.constant(0.0)
@@ -60,7 +71,7 @@ def sums(dtype: torch.dtype, width: int, rows: int, lanes: int) -> ir.Module:
     """result[row] = sum of operand[row, i] * source[i], for i < n where that weight is not zero."""
     emit, pieces = Emitter(lanes, STORED[dtype]), _pieces(width, lanes)
     for first in range(0, len(pieces), step := emit.accumulators // rows):
-        own = (emit, width, range(rows), pieces[first : first + step])
+        own = (emit, dtype, width, range(rows), pieces[first : first + step])
         # Only a source that is not finite makes the zeros matter.
         with emit.ir.if_then(_sum(*own, skips_zeros=False), likely=False):
             _sum(*own, skips_zeros=True)

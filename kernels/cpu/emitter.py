@@ -48,6 +48,10 @@ class Emitter:
         """Half the vector registers."""
         return 8 if self.lanes == 8 else 16
 
+    def together(self, rows: int) -> int:
+        """The accumulators that each of so many rows gets: a power of two, and at most half of them."""
+        return self.accumulators >> max(rows - 1, 1).bit_length()
+
     # Control
 
     @contextmanager

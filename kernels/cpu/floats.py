@@ -14,7 +14,7 @@ from turboquant_hf.kernels.cpu.jit import routine
 def score_page(layout: Layout, rows: int, lanes: int) -> ir.Module:
     """result[row * n + token] += sum over columns of operand[row, column] * scaled level."""
     emit = Decoder(layout, lanes)
-    tokens = range(0, emit.accumulators // 4 * lanes, lanes)
+    tokens = range(0, emit.together(max(rows, 4)) * lanes, lanes)
     with emit.loop(PAGE // tokens.stop) as block:
         first = emit.ir.mul(block, I64(tokens.stop))
         ahead, result = emit.at(emit.ahead, first), emit.at(emit.result, first)
@@ -45,7 +45,7 @@ def sum_page(layout: Layout, rows: int, lanes: int, least: int = 1) -> ir.Module
     """
     emit = Decoder(layout, lanes)
     weights, tokens = emit.buffer(rows * PAGE), range(0, PAGE, lanes)
-    together = emit.accumulators // (2 if rows <= 2 else 4)
+    together = emit.together(rows)
     for scale_row, groups in layout.by_scale:
         for row, token in product(range(rows), tokens):
             own = emit.load(emit.row(emit.operand, row), token)

@@ -89,7 +89,7 @@ class _Values(Bytes):
     def sum_codes(self, first: Value, pages: Value, row: Value, bits: int, ahead: tuple[Value, Value]) -> None:
         """Add a chunk's weighted codes to `sums`, as many coordinates at a time as registers allow."""
         build, vectors = self.ir, _SIZE // self.lanes
-        together = self.accumulators // (2 if self.rows <= 2 else 4)
+        together = self.together(self.rows)
         fitting = self.group if self.depth == 4 else min(2**15 // (vectors * 2 * 255 * (2**bits - 1)), self.group)
         lines = range(0, bits * PAGE, CACHE_LINE_WORDS)
         for tile, start in enumerate(range(0, CHUNK, together)):

@@ -95,6 +95,6 @@ def parts_of(record: int, padded: int) -> Parts:
 @kernel
 def scale_rows(rows: Array, factors: int) -> None:
     """Multiply each row by the vector of bf16 at an address."""
-    for row in rows:
-        for i in range(len(row)):
-            row[i] *= from_bfloat16(pointer(factors, np.uint16)[i])
+    for row in range(len(rows)):
+        for i in range(rows.shape[1]):
+            rows[row, i] *= from_bfloat16(pointer(factors, np.uint16)[i])
