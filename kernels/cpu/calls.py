@@ -188,8 +188,10 @@ def hide(call: Record, sight: Sight, position: int, scores: int, count: int) -> 
         pointer(scores, np.float32)[i] = -np.inf
     column, visible = position + start - call.origin, pointer(scores + 4 * start, np.float32)
     if sight.mask and call.mask_is_bool:
-        allowed = pointer(sight.mask + column, np.uint8)
+        allowed, least = pointer(sight.mask + column, np.uint8), np.uint8(1)
         for i in range(stop - start):
+            least = min(least, allowed[i])
+        for i in range(0 if least else stop - start):  # Masked stores are slow, and most runs need none.
             visible[i] = visible[i] if allowed[i] else f32(-np.inf)
     elif sight.mask:
         bias = pointer(sight.mask + 4 * column, np.float32)
