@@ -48,7 +48,9 @@ def dots(dtype: torch.dtype, width: int, rows: int, lanes: int) -> ir.Module:
     return emit.finish()
 
 
-def _sum(emit: Emitter, dtype: torch.dtype, width: int, rows: range, pieces: list[tuple[int, int]], skips_zeros: bool) -> Value:
+def _sum(
+    emit: Emitter, dtype: torch.dtype, width: int, rows: range, pieces: list[tuple[int, int]], skips_zeros: bool
+) -> Value:
     """Some columns of `sums`. Returns whether any is NaN."""
     totals = {(row, piece): emit.variable() for row, piece in product(rows, pieces)}
     with emit.loop(emit.n) as i:

@@ -49,8 +49,8 @@ class Emitter:
         return 8 if self.lanes == 8 else 16
 
     def together(self, rows: int) -> int:
-        """The accumulators that each of so many rows gets: a power of two, and at most half of them."""
-        return self.accumulators >> max(rows - 1, 1).bit_length()
+        """The accumulators for each of so many rows: a power of two that leaves a quarter of the registers free."""
+        return 1 << (3 * self.accumulators // 2 // max(rows, 2)).bit_length() - 1
 
     # Control
 
