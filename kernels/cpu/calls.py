@@ -164,15 +164,14 @@ def sight_of(call: Record, task: Task, query: int) -> Sight:
 def end_of_sight(call: Record, task: Task, start: int, stop: int) -> int:
     """Between two positions, that from which the task's queries see nothing. A prompt's see half of its tokens."""
     end = start
-    for query in range(task.first, task.first + task.taken):
+    for query in range(task.first + task.taken - 1, task.first - 1, -1):
         sight = sight_of(call, task, query)
-        own = min(sight.stop, stop)
-        while (
-            call.mask_is_bool
-            and own > max(end, sight.start)
-            and not pointer(sight.mask, np.uint8)[own - 1 - call.origin]
-        ):
-            own -= 1
+        own, least, allowed = min(sight.stop, stop), max(end, sight.start), sight.mask - call.origin
+        if call.mask_is_bool:
+            while own - 8 >= least and not pointer(allowed + own - 8, np.uint64)[0]:
+                own -= 8
+            while own > least and not pointer(allowed, np.uint8)[own - 1]:
+                own -= 1
         end = max(end, own)
     return end
 
