@@ -23,7 +23,6 @@ gpu:
 	$(PYTHON) -m turboquant_hf selftest
 	$(PYTHON) -m pytest -q -n 8 -k "not cpu and not pipeline" $(GPU_TESTS:%=tests/test_%.py)
 	$(PYTHON) -m turboquant_hf bench --quick --output $(OUT)/bench
-	TURBOQUANT_PREFETCH=1 $(PYTHON) -m turboquant_hf bench --quick --suite attention --output $(OUT)/prefetch
 	$(PYTHON) -m turboquant_hf bench --suite host --output $(OUT)/host
 
 # With no GPU: every compiled kernel, and then some under a GPU host's libraries, which Python 3.15 has no builds of.

@@ -3,11 +3,17 @@
 import json
 import sys
 from itertools import product
+from unittest import mock
 
 import pytest
 import torch
 from backends import Backend
 from helpers import DEVICE, marked, python
+
+from turboquant_hf import Recipe
+from turboquant_hf.storage.sequences import Sequences
+from turboquant_hf.storage.settings import Settings
+from turboquant_hf.storage.upkeep import filled
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="a GPU runs them itself")
@@ -28,6 +34,10 @@ def check(recipe, width, call, group):
     backend, queries = Backend("gpu"), 17 if call == "many" else 1
     if call == "others":
         return backend.check_reading(backend.layer(recipe, width, batch=1))
+    if call == "long":  # Flat attention's output is small beside the sums of codes that it is a difference of.
+        with mock.patch.object(Sequences, "_split_pages", return_value=64):
+            layer = filled(Settings(Recipe.load(recipe)), *backend.randn(2, 1, 1, 8192, width).bfloat16())
+            return backend.check_attention(layer, backend.randn(1, group, 1, width).bfloat16(), None, 0.01, 3e-3)
     layer = backend.layer(recipe, width, min(4 * width + 150, 1024), torch.bfloat16, batch=1, skip=1e-3)
     mask = None if call == "step" else torch.rand(1, 1, queries, layer.length) > 0.3
     backend.check_attention(layer, backend.randn(1, 2 * group, queries, width).bfloat16(), mask, 0.05, tolerance=3e-3)
@@ -38,9 +48,8 @@ def test_compiled_kernels_agree_with_float64(target, recipe, width, call, group)
     python(__file__, json.dumps((target, recipe, width, call, group)))
 
 
-@pytest.mark.exhaustive
-def test_they_agree_with_prefetching_too():
-    python(__file__, json.dumps(("sm_90", "default", 128, "step", 4)), TURBOQUANT_PREFETCH="1")
+def test_tensor_cores_rounding_does_not_add_up_over_a_long_split():
+    python(__file__, json.dumps(("sm_80", "default", 64, "long", 4)))
 
 
 def test_the_emulator_notices_missing_barriers():

@@ -30,7 +30,7 @@ def compiled(target, recipe, *cases):
 CASES = {
     *product(["sm_75"], [64, 128, 256], ["step", "masked"], [4]),
     *product(["sm_80", "sm_90"], [64, 128, 256], ["step", "masked", "many"], [4]),
-    *(("sm_80", 128, "masked", 8), ("sm_90", 128, "step", 8), ("sm_90", 256, "step", 8)),
+    *product(["sm_80", "sm_90"], [128, 256], ["step", "masked"], [8]),
 }
 USUAL = {
     *(("sm_75", 128, "masked", 4), ("sm_75", 256, "step", 4)),
@@ -72,11 +72,6 @@ def test_qjl_and_table_lookups_compile(call):
 def test_polar_compiles_and_its_running_products_spill_little(call):
     rows = compiled("sm_90", "polar", (64, call))
     assert rows[0 if call == "step" else 1]["tensor_cores"] and max(row["spill_bytes"] for row in rows) < 128
-
-
-@pytest.mark.exhaustive
-def test_groups_of_eight_under_a_mask_spill_only_a_few_addresses():
-    assert compiled("sm_90", "default", (128, "masked", 8))[0]["spill_bytes"] < 64
 
 
 @pytest.mark.parametrize("call", ["step", pytest.param("many", marks=pytest.mark.exhaustive), "others"])

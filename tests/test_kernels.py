@@ -7,7 +7,7 @@ import pytest
 import torch
 from backends import LAYOUTS, Backend, encoder_of, poison
 from dense import decode, sdpa_by_row
-from helpers import error
+from helpers import DEVICE, error
 
 from turboquant_hf import Recipe
 from turboquant_hf.format import allotted
@@ -271,6 +271,23 @@ def test_launches_follow_the_tensors_device():
     backend = Backend("gpu")
     backend.device = "cuda:1"
     backend.check_attention(backend.layer("default", 64), backend.randn(2, 4, 1, 64))
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="needs the interpreter")
+def test_amd_needs_no_subnormal_operands(monkeypatch):
+    backend, interpreter = Backend("gpu"), pytest.importorskip("triton.runtime.interpreter")
+    dot = interpreter.InterpreterBuilder.create_dot
+
+    def flushing(builder, *operands):
+        operands = [copy.copy(x) for x in operands]
+        for x in (x for x in operands[:2] if x.data.dtype == "float16"):
+            x.data = x.data * (abs(x.data) >= 2**-14)
+        return dot(builder, *operands)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", flushing)
+    monkeypatch.setattr(backend.kernels, "_launchers", {})
+    monkeypatch.setattr(backend.kernels.settings, "gpu_of", lambda _: backend.kernels.settings.Gpu(1, 0))
+    backend.check_reading(backend.layer("default", 32, batch=1))
 
 
 def test_a_wide_head_with_a_group_of_six(backend):

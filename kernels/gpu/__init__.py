@@ -149,9 +149,8 @@ def _attending(geometry: Geometry, device: torch.device, kind: _Kind, block: int
     own = shape._replace(
         one_mask_row=kind.one_mask_row, softens=kind.softens, skips=geometry.skip > 0 and block < settings.BLOCKS[-1]
     )
-    parts = Launcher(
-        attention.attend_parts, device, tiles.warps, *(pieces(x.layout, tiles) for x in geometry.sides), own
-    )
+    cuts = (pieces(side.layout, tiles) for side in geometry.sides)
+    parts = Launcher(attention.attend_parts, device, tiles.warps, *cuts, own, registers=tiles.registers)
     return parts, Launcher(merging.merge, device, 4, shape)
 
 

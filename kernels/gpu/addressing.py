@@ -9,7 +9,7 @@ from torch import Tensor
 
 from turboquant_hf.format import layout
 from turboquant_hf.kernels import tables
-from turboquant_hf.kernels.gpu.even import PAGE, PLAN_SCALE_ROW, plan_of
+from turboquant_hf.kernels.gpu.even import PAGE, PLAN_ROW, PLAN_SCALE_ROW, plan_of
 
 
 def _places(kind: np.dtype, names: str) -> list[tl.constexpr]:
@@ -68,7 +68,8 @@ class Shape(NamedTuple):
     basis_dtype: tl.dtype  # of the products in a change of basis
     basis_channels: int  # that it takes at once
     exact_precision: str  # of products with exact tokens
-    prefetches: bool
+    exact_channels: int  # that those take at once
+    touches: bool  # whether a page's sectors are all loaded at once, before it is decoded
     one_mask_row: bool = True
     softens: bool = False
     skips: bool = False
@@ -153,6 +154,7 @@ class Frame(NamedTuple):
     basis: tl.tensor
     plan: tl.tensor  # if its widths are allotted
     origin: tl.tensor  # the byte of each page that its rows count from: its first, or under a plan that of its scales
+    code_bytes: tl.tensor  # under a plan, the head's before that
 
 
 @triton.jit
@@ -164,9 +166,11 @@ def frame_of(
     if PIECES[0].bits == 0:
         basis = aligned(address, tl.int8)
         plan = plan_of(basis, (WIDTH + 15) // 16 * 16)
-        return Frame(basis, plan, tl.load(plan + PLAN_SCALE_ROW) * (2 * PAGE))
+        origin = tl.load(plan + PLAN_SCALE_ROW) * (2 * PAGE)
+        return Frame(basis, plan, origin, origin - tl.load(plan + PLAN_ROW) * (2 * PAGE))
     else:
-        return Frame(aligned(address, tl.bfloat16), address, (head * tl.load(frame + CODES_STRIDE)).to(tl.int32))
+        origin = (head * tl.load(frame + CODES_STRIDE)).to(tl.int32)
+        return Frame(aligned(address, tl.bfloat16), address, origin, origin * 0)
 
 
 @triton.jit

@@ -51,6 +51,25 @@ class Asked(NamedTuple):
 
 
 @triton.jit
+def _softened(scores: tl.tensor, asked: tl.tuple, SHAPE: tl.constexpr) -> tl.tensor:
+    if SHAPE.softens:
+        cap = asked.factors.softcap * LOG2_E
+        scores = cap - 2 * cap / (tl.exp2(scores * (2 * LOG2_E / cap)) + 1)
+    return scores
+
+
+@triton.jit
+def _load_loosely(row: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Zero for a column under zero. A load with an element for each thread would impose its layout on the softmax."""
+    COUNT: tl.constexpr = columns.shape[0]
+    if COUNT <= 32:
+        return tl.load(row + columns, columns >= 0, other=0)
+    else:
+        even, odd = tl.split(tl.reshape(columns, (COUNT // 2, 2)))
+        return tl.reshape(tl.join(_load_loosely(row, even), _load_loosely(row, odd)), (COUNT,))
+
+
+@triton.jit
 def _seen(
     scores: tl.tensor,  # [tokens, block]
     positions: tl.tensor,
@@ -60,11 +79,8 @@ def _seen(
     mask: tl.tuple,
     SHAPE: tl.constexpr,
 ) -> tl.tensor:
-    """Softened, and -inf where a token is not held, or the sliding window, causality or the mask hides it."""
+    """-inf where a token is not held, or the sliding window, causality or the mask hides it."""
     call, work = asked.call, asked.work
-    if SHAPE.softens:
-        cap = asked.factors.softcap * LOG2_E
-        scores = cap - 2 * cap / (tl.exp2(scores * (2 * LOG2_E / cap)) + 1)
     first_new = work.length - work.tokens
     held &= positions > tl.maximum(first_new - call.sliding_window, -1)
     if starts is not None:
@@ -72,10 +88,11 @@ def _seen(
         scores = tl.where((distance >= 0) & (distance < call.sliding_window), scores, -float("inf"))
     if mask is not None:
         if SHAPE.one_mask_row:  # as in a decode step, where it is then read once
-            rows = mask.data + work.row * mask.strides[0] + tl.zeros((1,), tl.int64)
+            row = mask.data + work.row * mask.strides[0]
+            entries = _load_loosely(row, tl.where(held, positions - call.origin, -1))[:, None]
         else:
             rows = at.vectors_of(mask, call, work, work.mine)
-        entries = tl.load(rows[None, :] + (positions - call.origin)[:, None], held[:, None], other=0)
+            entries = tl.load(rows[None, :] + (positions - call.origin)[:, None], held[:, None], other=0)
         if entries.dtype == tl.uint8:
             scores = tl.where(entries != 0, scores, -float("inf"))
         else:
@@ -94,7 +111,7 @@ def _softmax_step(scores: tl.tensor, peak: tl.tensor) -> tl.tuple:
 def exact_logits(work: tl.tuple, vectors: tl.tensor, slots: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
     """Some slots' positions, or -1, and their unscaled logits. A few channels at a time take few registers."""
     BLOCK: tl.constexpr = SHAPE.block
-    STEP: tl.constexpr = min(SHAPE.key_tile, 64)
+    STEP: tl.constexpr = min(SHAPE.key_tile, SHAPE.exact_channels)
     scores, positions = tl.zeros((slots.shape[0], BLOCK), tl.float32), slots
     for channel in range(0, SHAPE.key_width, STEP):
         channels = channel + tl.arange(0, STEP)
@@ -120,11 +137,12 @@ def _exact_scores(
     asked: tl.tuple, slots: tl.tensor, starts: tl.tensor, mask: tl.tuple, SHAPE: tl.constexpr
 ) -> tl.tensor:
     positions, scores = exact_logits(asked.work, asked.vectors, slots, SHAPE)
-    return _seen(scores * (asked.factors.scale * LOG2_E), positions, positions >= 0, asked, starts, mask, SHAPE)
+    scores = _softened(scores * (asked.factors.scale * LOG2_E), asked, SHAPE)
+    return _seen(scores, positions, positions >= 0, asked, starts, mask, SHAPE)
 
 
 @triton.jit
-def _attend_exact(asked: tl.tuple, starts: tl.tensor, mask: tl.tuple, out: tl.tensor, SHAPE: tl.constexpr) -> None:
+def _attend_exact(asked: tl.tuple, starts: tl.tensor, mask: tl.tuple, results: tl.tensor, SHAPE: tl.constexpr) -> None:
     """A row's parts take its tiles of slots in turn."""
     BLOCK: tl.constexpr = SHAPE.block
     VALUE_TILE: tl.constexpr = SHAPE.value_tile
@@ -137,6 +155,7 @@ def _attend_exact(asked: tl.tuple, starts: tl.tensor, mask: tl.tuple, out: tl.te
         total = total * decay + tl.sum(weights, 0)
         sums = add_exact(sums * decay[None, :], work, slots, weights, SHAPE)
         first += call.exact_parts * SHAPE.tokens
+    out = merging.my_result(results, SHAPE)
     merging.store_sums(out, sums, SHAPE)
     merging.store_weight(out, peak, total, SHAPE)
 
@@ -164,7 +183,7 @@ def _attend_split(
     mask: tl.tuple,
     key_books: tl.tuple,
     value_books: tl.tuple,
-    out: tl.tensor,
+    results: tl.tensor,
     KEY_PIECES: tl.constexpr,
     VALUE_PIECES: tl.constexpr,
     SHAPE: tl.constexpr,
@@ -174,12 +193,9 @@ def _attend_split(
     key_frame = at.frame_of(split, work.head, SHAPE.key_width, KEY_PIECES, KEYS)
     value_frame = at.frame_of(split, work.head, SHAPE.value_width, VALUE_PIECES, VALUES)
     entries, position, stop = at.pages_of(layer, split)
-    prefetching.basis(key_frame, KEYS, SHAPE)
-    prefetching.page(entries, work.head, key_frame, KEYS, SHAPE)
-    prefetching.page(entries, work.head, value_frame, VALUES, SHAPE)
     if SHAPE.skips:
         negligible = _negligible(layer, asked, starts, mask, SHAPE)
-    coded, query_unit = bases.coded_queries(asked.vectors, key_frame.basis, KEY_PIECES, SHAPE)
+    coded, query_unit = bases.coded_queries(asked.vectors, key_frame, KEY_PIECES, SHAPE)
     query_unit *= scale
     plain = bases.plain_queries(asked.vectors, SHAPE) * scale
     if not SHAPE.has_page_means:
@@ -189,33 +205,32 @@ def _attend_split(
     peak, total = tl.full((BLOCK,), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.float32)
     summed_at, unread = peak, 0  # the peak that `sums` are relative to, and a count of pages
     pinned = at.pinned_pages(work.record, work.head, position, stop)
+    junk, is_read = prefetching.nothing(), position < stop
     while position < stop:
         positions, used = tl.arange(0, PAGE) + position, stop - position
-        if used > PAGE:
-            prefetching.page(at.next_page(entries), work.head, key_frame, KEYS, SHAPE)
-            prefetching.page(at.next_page(entries), work.head, value_frame, VALUES, SHAPE)
-        else:
-            prefetching.basis(value_frame, VALUES, SHAPE)
         keys, values = at.codes_of(entries, key_frame, KEYS), at.codes_of(entries, value_frame, VALUES)
+        # Pages that matter come in runs, so values are fetched with their keys if the last page's were read.
+        junk ^= prefetching.touched(keys, key_frame, True, KEYS, SHAPE)
+        junk ^= prefetching.touched(values, value_frame, is_read, VALUES, SHAPE)
         if SHAPE.has_page_means and SHAPE.key_tile > 128 and BLOCK > 4:  # Kept in registers, these would spill.
             shifts = bases.mean_logits(entries, work.head, bases.plain_queries(asked.vectors, SHAPE), SHAPE) * scale
         elif SHAPE.has_page_means:
             shifts = bases.mean_logits(entries, work.head, plain, SHAPE)
         key_words = codes.load_words(keys, key_frame.plan, key_books, KEY_PIECES)
         scores = codes.score_page(keys, key_words, key_books, coded, KEY_PIECES)
-        scores = scores * query_unit[None, :] + shifts[None, :]
+        scores = _softened(scores * query_unit[None, :] + shifts[None, :], asked, SHAPE)
         is_cut = (used < PAGE) | (position <= work.length - work.tokens - asked.call.sliding_window)
-        if is_cut | (SHAPE.softens or starts is not None or mask is not None):
+        if starts is not None or mask is not None:
             scores = _seen(scores, positions, positions < stop, asked, starts, mask, SHAPE)
-        if at.may_have_pins(pinned, position):
+        if is_cut | at.may_have_pins(pinned, position):
             scores = tl.where(at.is_pinned(work.record, work.head, position, KEYS)[:, None], -float("inf"), scores)
+            if starts is None and mask is None:  # Alone, this would be run for every page and its result selected.
+                scores = _seen(scores, positions, positions < stop, asked, None, None, SHAPE)
         weights, decay, peak = _softmax_step(scores, peak)
         mass = tl.sum(weights, 0)
         total = total * decay + mass
         if SHAPE.skips:
             is_read = tl.min((mass <= tl.exp2(negligible - peak)).to(tl.int32)) == 0
-        else:
-            is_read: tl.constexpr = True  # type: ignore[no-redef]
         if is_read:
             words = codes.load_words(values, value_frame.plan, value_books, VALUE_PIECES)
             decay, summed_at = tl.exp2(summed_at - peak), peak
@@ -224,6 +239,8 @@ def _attend_split(
             unread += 1
         entries, position = at.next_page(entries), position + PAGE
 
+    prefetching.spend(junk, layer, SHAPE)
+    out = merging.my_result(results, SHAPE)
     bases.store_values(out, layer, sums, tl.exp2(summed_at - peak) * unit, total, VALUE_PIECES, SHAPE)
     merging.store_weight(out, peak, total, SHAPE)
     if SHAPE.skips:
@@ -250,14 +267,11 @@ def attend_parts(
     work = at.my_work(layer, call, starts, at.my_row(layer, call), SHAPE.block)
     if work.is_idle:
         return
-    asked, out = (
-        Asked(call, work, factors, at.vectors_of(queries, call, work, work.mine)),
-        merging.my_result(results, SHAPE),
-    )
+    asked = Asked(call, work, factors, at.vectors_of(queries, call, work, work.mine))
     if tl.program_id(0) >= call.splits:
-        _attend_exact(asked, starts, mask, out, SHAPE)
+        _attend_exact(asked, starts, mask, results, SHAPE)
         if at.my_exact_part(call) == 0:
             notes.note(call, work, queries, mask, factors.scale, True, SHAPE)
     elif len(KEY_PIECES) > 0:
         if tl.load(at.my_split(layer) + PAGES) > 0:
-            _attend_split(layer, asked, starts, mask, key_books, value_books, out, KEY_PIECES, VALUE_PIECES, SHAPE)
+            _attend_split(layer, asked, starts, mask, key_books, value_books, results, KEY_PIECES, VALUE_PIECES, SHAPE)

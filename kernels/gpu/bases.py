@@ -52,20 +52,27 @@ def load_queries(starts: tl.tensor, channels: tl.tensor, WIDTH: tl.constexpr) ->
 
 
 @triton.jit
-def coded_queries(starts: tl.tensor, basis: tl.tensor, PIECES: tl.constexpr, SHAPE: tl.constexpr) -> tl.tuple:
+def coded_queries(starts: tl.tensor, frame: tl.tuple, PIECES: tl.constexpr, SHAPE: tl.constexpr) -> tl.tuple:
     """Queries go into the keys' coordinates; keys never come out of them. Returns what `narrow_queries` does."""
     BLOCK: tl.constexpr = SHAPE.block
     PADDED: tl.constexpr = (SHAPE.key_width + 15) // 16 * 16
     STEP: tl.constexpr = min(SHAPE.key_tile, SHAPE.basis_channels)
-    coded = ()
+    basis, coded, factors = frame.basis, (), ()
     for i in tl.static_range(len(PIECES)):
-        rows, piece = codes.columns_of(PIECES[i])[:, None], tl.zeros((PIECES[i].chunks * CHUNK, BLOCK), tl.float32)
-        for channel in range(0, PADDED, STEP):
-            channels = channel + tl.arange(0, STEP)
-            queries = load_queries(starts, channels, SHAPE.key_width) * _factors(basis, channels[:, None], PADDED, 1)
-            piece = _add_product(piece, _entries(basis, rows, channels[None, :], PADDED), queries, SHAPE)
-        coded += (piece * _factors(basis, rows, PADDED, 0),)
-    return codes.narrow_queries(coded, PIECES)
+        coded += (tl.zeros((PIECES[i].chunks * CHUNK, BLOCK), tl.float32),)
+        factors += (_factors(basis, codes.columns_of(PIECES[i])[:, None], PADDED, 0),)
+    for channel in range(0, PADDED, STEP):
+        channels, tiles, sums = channel + tl.arange(0, STEP), (), ()
+        for i in tl.static_range(len(PIECES)):
+            tiles += (_entries(basis, codes.columns_of(PIECES[i])[:, None], channels[None, :], PADDED),)
+        queries = load_queries(starts, channels, SHAPE.key_width) * _factors(basis, channels[:, None], PADDED, 1)
+        for i in tl.static_range(len(PIECES)):
+            sums += (_add_product(coded[i], tiles[i], queries, SHAPE),)
+        coded = sums
+    scaled = ()
+    for i in tl.static_range(len(PIECES)):
+        scaled += (coded[i] * factors[i],)
+    return codes.narrow_queries(scaled, frame.plan, PIECES)
 
 
 @triton.jit
@@ -96,17 +103,20 @@ def store_values(
     """Values come out of their coordinates once, here."""
     PADDED: tl.constexpr = (SHAPE.value_width + 15) // 16 * 16
     split, head = at.my_split(layer), tl.program_id(1).to(tl.int64)
-    basis = at.frame_of(split, head, SHAPE.value_width, PIECES, VALUES).basis
+    frame = at.frame_of(split, head, SHAPE.value_width, PIECES, VALUES)
     mean = at.mean_of(at.pages_of(layer, split)[0], head, SHAPE.value_width, VALUES)
     BLOCK: tl.constexpr = SHAPE.block
     STEP: tl.constexpr = min(SHAPE.value_tile, SHAPE.basis_channels)
+    basis, levels, coded = frame.basis, codes.summed(sums, frame.plan, BLOCK, PIECES), ()
+    for i in tl.static_range(len(PIECES)):
+        coded += (levels[i] * unit[None, :] * _factors(basis, codes.columns_of(PIECES[i])[:, None], PADDED, 0),)
     for channel in range(0, PADDED, STEP):
-        channels, result = channel + tl.arange(0, STEP)[:, None], tl.zeros((STEP, BLOCK), tl.float32)
+        channels, tiles = channel + tl.arange(0, STEP)[:, None], ()
         for i in tl.static_range(len(PIECES)):
-            rows = codes.columns_of(PIECES[i])
-            coded = even.by_coordinate(sums[i], BLOCK) if PIECES[i].bits == 0 else sums[i]
-            coded *= (unit * PIECES[i].gain)[None, :] * _factors(basis, rows[:, None], PADDED, 0)
-            result = _add_product(result, _entries(basis, rows[None, :], channels, PADDED), coded, SHAPE)
-        shift = tl.load(mean + channels, channels < PADDED, other=0.0).to(tl.float32) * total[None, :]
-        result = result * _factors(basis, channels, PADDED, 1) + shift
+            tiles += (_entries(basis, codes.columns_of(PIECES[i])[None, :], channels, PADDED),)
+        factors, shift = _factors(basis, channels, PADDED, 1), tl.load(mean + channels, channels < PADDED, other=0.0)
+        result = tl.zeros((STEP, BLOCK), tl.float32)
+        for i in tl.static_range(len(PIECES)):
+            result = _add_product(result, tiles[i], coded[i], SHAPE)
+        result = result * factors + shift.to(tl.float32) * total[None, :]
         tl.store(out[None, :] + channels * BLOCK, result, channels < SHAPE.value_width)

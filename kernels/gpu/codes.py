@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from turboquant_hf.kernels.gpu import even
-from turboquant_hf.kernels.gpu.even import BOTH, CHUNK, PAGE, PAIRS, PLAN_BITS, half
+from turboquant_hf.kernels.gpu.even import BOTH, CHUNK, PAGE, PAIRS, half
 
 # fp16 operands are scaled to this maximum, which leaves 28 binary orders of normal numbers below.
 HEADROOM = tl.constexpr(2.0**14)
@@ -144,14 +144,14 @@ def _add_product(
         tile = levels(tiles, books, PIECE)
         total = tl.dot(tl.trans(tile) if BY_TOKEN else tile, other, total)
     else:
-        widest = tl.load(tiles[1] + 4 * (PIECE.column // CHUNK) + PLAN_BITS)
+        widest = even.widest_of(tiles[1], PIECE)
         for i in tl.static_range(1, 4):
             if PIECE.tiers & 2**i:
                 if (widest > (PIECE.tiers & 2 ** (i - 1))) & (widest <= 2**i):
                     if BY_TOKEN:
-                        total = tl.dot(even.key_tile(tiles[0], tiles[1], books, PIECE, 2**i), other, total)
+                        total = tl.dot(even.key_tile(tiles[0], tiles[1], PIECE, 2**i), other, total)
                     else:
-                        total = tl.dot(even.value_tile(tiles[0], tiles[1], books, PIECE, 2**i), other, total)
+                        total = tl.dot(even.value_tile(tiles[0], tiles[1], PIECE, 2**i), other, total)
     return total
 
 
@@ -161,16 +161,28 @@ def columns_of(PIECE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def narrow_queries(coded: tl.tuple, PIECES: tl.constexpr) -> tl.tuple:
-    """Each piece's [columns, rows] of float32 as fp16 with the gain folded in, and each row's unit."""
+def narrow_queries(coded: tl.tuple, plan: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
+    """Each piece's [columns, rows] of float32 as fp16 with the gain folded in, and each row's unit.
+
+    Allotted pieces are followed by a row that their products start from, which takes out their codes' middles.
+    """
     largest = tl.full((coded[0].shape[1],), 1e-30, tl.float32)
     for i in tl.static_range(len(PIECES)):
         largest = tl.maximum(largest, tl.max(tl.abs(coded[i]), 0) * PIECES[i].gain)
-    narrow, unit = (), largest / HEADROOM
+    narrow, unit, excess = (), largest / HEADROOM, tl.zeros_like(largest)
     for i in tl.static_range(len(PIECES)):
-        queries = (coded[i] * (PIECES[i].gain / unit)[None, :]).to(tl.float16)
-        narrow += (even.paired_queries(queries) if PIECES[i].bits == 0 else queries,)
-    return narrow, unit
+        queries = coded[i] * (PIECES[i].gain / unit)[None, :]
+        if PIECES[i].bits == 0:
+            middle, step = even.reading(plan, columns_of(PIECES[i])[:, None], PIECES[i])
+            queries = (queries * step).to(tl.float16)
+            excess += tl.sum(queries.to(tl.float32) * middle, 0)
+            narrow += (even.paired_queries(queries),)
+        else:
+            narrow += (queries.to(tl.float16),)
+    if PIECES[0].bits == 0:
+        return narrow + (even.paired_row(excess * -PIECES[0].tiny),), unit * (1 / PIECES[0].tiny)
+    else:
+        return narrow, unit
 
 
 @triton.jit
@@ -178,12 +190,11 @@ def score_page(page: tl.tensor, words: tl.tuple, books: tl.tuple, queries: tl.tu
     """The scaled levels times `narrow_queries`: [PAGE, rows]. Slots that are not in use may be NaN."""
     COLUMNS: tl.constexpr = queries[0].shape[1]
     if PIECES[0].bits == 0:
-        products = tl.zeros((PAIRS, COLUMNS), tl.float32)
-        for i in tl.static_range(len(PIECES)):
-            products -= even.bias_of(queries[i])
+        scales = load_scales(page, PIECES[0], COLUMNS // 2)
+        products = tl.broadcast_to(queries[len(PIECES)], (PAIRS, COLUMNS))
         for i in tl.static_range(len(PIECES)):
             products = _add_product(products, words[i], books, queries[i], PIECES[i], True)
-        return even.by_token(products) * load_scales(page, PIECES[0], COLUMNS // 2)
+        return even.by_token(products) * scales
     else:
         zeros = tl.zeros((PAGE, COLUMNS), tl.float32)
         scores, products = zeros, zeros
@@ -196,11 +207,13 @@ def score_page(page: tl.tensor, words: tl.tuple, books: tl.tuple, queries: tl.tu
 
 @triton.jit
 def empty_sums(ROWS: tl.constexpr, PIECES: tl.constexpr) -> tl.tuple:
-    """The starting `sums` and `unit` of `sum_page`."""
+    """The starting `sums` and `unit` of `sum_page`. Allotted pieces are followed by the sum of the weights."""
     sums = ()
     for i in tl.static_range(len(PIECES)):
         zeros = tl.zeros((PIECES[i].chunks * CHUNK, ROWS), tl.float32)
         sums += (even.widened(zeros) if PIECES[i].bits == 0 else zeros,)
+    if PIECES[0].bits == 0:
+        sums += (even.widened(tl.zeros((2 * CHUNK, ROWS), tl.float32)),)
     return sums, tl.full((), 2.0**-100, tl.float32)
 
 
@@ -231,7 +244,7 @@ def sum_page(
     used: tl.tensor,
     weights: tl.tensor,  # [PAGE, rows], at most 1 in size
     decay: tl.tensor,  # [rows], for the sums so far
-    sums: tl.tuple,  # [columns, rows] for each piece, in multiples of its gain times `unit`
+    sums: tl.tuple,  # for `summed`, in multiples of `unit`
     unit: tl.tensor,  # follows the largest scale, since weights times scales must fit fp16
     PIECES: tl.constexpr,
 ) -> tl.tuple:
@@ -244,12 +257,32 @@ def sum_page(
                 own = tl.where(tl.arange(0, PAGE)[:, None] < used, own, 0.0)
         scales += (own,)
     decay, new_sums = (decay * (unit / new_unit))[None, :], ()
-    for i in tl.static_range(len(PIECES)):
-        scaled = (weights * (1 / new_unit) * scales[i]).to(tl.float16)
-        if PIECES[i].bits == 0:
-            earlier = sums[i] * even.widened(decay) - even.widened(even.bias_of(scaled))
-            scaled = even.ordered_weights(scaled)
-        else:
-            earlier = sums[i] * decay
-        new_sums += (_add_product(earlier, words[i], books, scaled, PIECES[i], False),)
+    if PIECES[0].bits == 0:
+        scaled = even.ordered_weights((weights * (1 / new_unit) * own).to(tl.float16))
+        # Tensor cores have time to spare for the weights' sum. They round toward zero, which would add up over many
+        # pages, and show once the codes' middles are taken out. So each page's products start anew.
+        weight, decay = tl.dot(tl.full((2 * CHUNK, PAGE), 1, tl.float16), scaled), even.widened(decay)
+        for i in tl.static_range(len(PIECES)):
+            products = _add_product(tl.zeros_like(sums[i]), words[i], books, scaled, PIECES[i], False)
+            new_sums += (tl.fma(sums[i], decay, products),)
+        new_sums += (tl.fma(sums[len(PIECES)], decay, weight),)
+    else:
+        for i in tl.static_range(len(PIECES)):
+            scaled = (weights * (1 / new_unit) * scales[i]).to(tl.float16)
+            new_sums += (_add_product(sums[i] * decay, words[i], books, scaled, PIECES[i], False),)
     return new_sums, new_unit
+
+
+@triton.jit
+def summed(sums: tl.tuple, plan: tl.tensor, ROWS: tl.constexpr, PIECES: tl.constexpr) -> tl.tuple:
+    """What `sum_page` has added up: [columns, rows] for each piece, in multiples of its unit."""
+    levels = ()
+    for i in tl.static_range(len(PIECES)):
+        if PIECES[i].bits == 0:
+            middle, step = even.reading(plan, columns_of(PIECES[i])[:, None], PIECES[i])
+            weight = even.first_of(tl.trans(even.by_coordinate(sums[len(PIECES)], ROWS)))[None, :]
+            centred = even.by_coordinate(sums[i], ROWS) * (1 / PIECES[i].tiny) - middle * weight
+            levels += (centred * (step * PIECES[i].gain),)
+        else:
+            levels += (sums[i] * PIECES[i].gain,)
+    return levels

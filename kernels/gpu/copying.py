@@ -96,7 +96,7 @@ def dequantize_splits(
     channels, columns = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS), ()
     for i in tl.static_range(len(PIECES)):
         columns += (bases.load_basis(frame.basis, codes.columns_of(PIECES[i])[:, None], channels[None, :], PADDED),)
-    columns, unit = codes.narrow_queries(columns, PIECES)
+    columns, unit = codes.narrow_queries(columns, frame.plan, PIECES)
     entries, position, stop = at.pages_of(layer, split)
     while position < stop:
         page, positions = at.codes_of(entries, frame, SIDE), tl.arange(0, PAGE) + position

@@ -11,6 +11,9 @@ a tile, the lowest bits are:
     M: three that tell threads apart, one within a thread, and then the warp
     K: one for the halves of a register, and two that tell threads apart
 
+A code is decoded by masking it where it lies: in the low bits of an fp16 number, which is then subnormal. Tensor cores
+multiply those at full speed. The small operands make up for the code's place and width, as `reading` says.
+
 The halves of a word are two tokens. Values are summed over tokens, as that wants. Keys are not, so each query is given
 twice, with zeros for the odd tokens and then for the even ones.
 """
@@ -25,8 +28,8 @@ GROUPS = tl.constexpr(layout.PAGE // 8)
 BOTH = tl.constexpr(0x10001)
 # The columns of a plan.
 PLAN_BITS, PLAN_ROW, PLAN_SCALE_ROW = map(tl.constexpr, (allotted.BITS, allotted.ROW, allotted.SCALE_ROW))
-# Levels go into products with this added, which is then taken out of the results.
-BIAS = tl.constexpr(1.5)
+# The least fp16 number.
+TINY = tl.constexpr(2.0**-24)
 
 
 @triton.jit
@@ -46,9 +49,20 @@ def opaque(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def bias_of(operand: tl.tensor) -> tl.tensor:
-    """[1, columns]: what `BIAS` adds to a product with it."""
-    return tl.sum(operand.to(tl.float32), 0)[None, :] * BIAS
+def widest_of(plan: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
+    return tl.load(plan + 4 * (PIECE.column // CHUNK) + PLAN_BITS)
+
+
+@triton.jit
+def reading(plan: tl.tensor, columns: tl.tensor, PIECE: tl.constexpr) -> tl.tuple:
+    """For some of a piece's columns. A level is (what its tile holds / `PIECE.tiny` - middle) * step."""
+    bits, widest, sharing = tl.load(plan + 4 * (columns // CHUNK) + PLAN_BITS), widest_of(plan, PIECE), 1
+    for i in tl.static_range(2, 0, -1):
+        if PIECE.tiers & 2**i:
+            sharing = tl.where(widest <= 2**i, 8 // 2**i, sharing)
+    place = (columns & (sharing - 1)) * bits
+    step = ((127 - place - bits) << 23).to(tl.float32, bitcast=True)
+    return (((1 << bits) - 1) << place).to(tl.float32) * 0.5, step
 
 
 @triton.jit
@@ -68,23 +82,23 @@ def load_scale_bits(page: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _window(page: tl.tensor, groups: tl.tensor, start: tl.tensor, MOST_BITS: tl.constexpr) -> tl.tuple:
-    """Half words that hold the codes from bit `start` of a chunk on, and the bit that they then start at."""
+def _window(page: tl.tensor, groups: tl.tensor, start: tl.tensor, MOST_BITS: tl.constexpr) -> tl.tensor:
+    """Half words that hold the codes from bit `start` of a chunk on."""
     groups, place = groups + (start >> 4).to(tl.int32) * GROUPS, start & 15
-    words = _load_groups(page, groups)
+    low = _load_groups(page, groups) >> place
     if MOST_BITS <= 2:  # no quad spans two rows
-        return words, place
+        return low
     else:
-        is_low = (tl.full((), 0xFFFF, tl.uint32) >> place) * BOTH
-        high = _load_groups(page + PAIRS, groups) << (16 - place)
-        return high ^ (((words >> place) ^ high) & is_low), place * 0
+        # Shifts and masks have one pipe, which bounds the loop. Products have another.
+        high = _load_groups(page + PAIRS, groups) * (tl.full((), 0x10000, tl.uint32) >> place)
+        return high ^ ((low ^ high) & ((tl.full((), 0xFFFF, tl.uint32) >> place) * BOTH))
 
 
 @triton.jit
 def _quads(
-    page: tl.tensor, plan: tl.tensor, books: tl.tuple, groups: tl.tensor, PIECE: tl.constexpr, MOST_BITS: tl.constexpr
+    page: tl.tensor, plan: tl.tensor, groups: tl.tensor, PIECE: tl.constexpr, MOST_BITS: tl.constexpr
 ) -> tl.tensor:
-    """Levels plus `BIAS`: [groups, chunks, groups, quads, groups, words, halves, 2, 2]. It takes no branch.
+    """[groups, chunks, groups, quads, groups, words, halves, 2, 2]. It takes no branch.
 
     Threads follow those axes from the last, so `groups` decides which of them get what.
     """
@@ -92,25 +106,23 @@ def _quads(
     bits, rows = tl.load(entries + PLAN_BITS).to(tl.uint32), tl.load(entries + PLAN_ROW)
     rows -= tl.load(plan + PLAN_SCALE_ROW)  # which is where `page` points
     first = tl.reshape(tl.arange(0, 4), (1, 1, 1, 4, 1, 1)) * 4
-
-    # At the top of the mantissa of 1, with half a step below it, a code reads as 1.5 plus its level.
-    half_step = tl.full((), 512 * BOTH, tl.uint32) >> bits
-    mask, one = tl.full((), 1024 * BOTH, tl.uint32) - 2 * half_step, half_step + (books.exponent * 15).to(tl.uint32)
-    codes = ()
+    SHARING: tl.constexpr = 8 // MOST_BITS  # codes that one shift brings into a byte
+    mask, codes = (tl.full((), BOTH, tl.uint32) << bits) - BOTH, ()
     for j in tl.static_range(4):
-        if j % (16 // MOST_BITS) == 0:
-            words, place = _window(page, groups + rows * GROUPS, (first + j) * bits, MOST_BITS)
-        place += bits
-        # A code moves left or right, which a 64-bit shift does in one instruction.
-        pair = (words.to(tl.uint64) << (42 - place).to(tl.uint64) >> 32).to(tl.uint32) & mask | one
+        if j % (2 * SHARING) == 0:
+            words = _window(page, groups + rows * GROUPS, (first + j) * bits, MOST_BITS)
+        elif j % SHARING == 0:
+            words >>= SHARING * bits
+        pair = words & (mask << j % SHARING * bits)
         codes += (tl.join(half(pair, 0), half(pair, 1)),)
-    return tl.join(tl.join(codes[0], codes[2]), tl.join(codes[1], codes[3]))  # type: ignore[misc]
+    quads = tl.join(tl.join(codes[0], codes[2]), tl.join(codes[1], codes[3]))  # type: ignore[misc]
+    return quads if PIECE.tiny == TINY else quads * (PIECE.tiny / TINY)
 
 
 @triton.jit
-def key_tile(page: tl.tensor, plan: tl.tensor, books: tl.tuple, PIECE: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+def key_tile(page: tl.tensor, plan: tl.tensor, PIECE: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
     """[pairs of tokens, coordinates * halves], to multiply by `paired_queries`."""
-    quads = _quads(page, plan, books, tl.reshape(tl.arange(0, GROUPS), (1, 1, GROUPS, 1, 1, 1)), PIECE, BITS)
+    quads = _quads(page, plan, tl.reshape(tl.arange(0, GROUPS), (1, 1, GROUPS, 1, 1, 1)), PIECE, BITS)
     quads = tl.permute(tl.reshape(quads, (PIECE.chunks, 2, 8, 4, 2, 2, 2, 4)), (4, 1, 5, 2, 0, 7, 3, 6))
     return opaque(tl.reshape(quads, (PAIRS, PIECE.chunks * CHUNK * 2)))
 
@@ -127,6 +139,12 @@ def paired_queries(queries: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def paired_row(row: tl.tensor) -> tl.tensor:
+    """From [queries] to [1, queries * halves]."""
+    return tl.reshape(tl.join(row, row), (1, 2 * row.shape[0]))
+
+
+@triton.jit
 def by_token(products: tl.tensor) -> tl.tensor:
     """From the product of those two to [PAGE, queries]."""
     COUNT: tl.constexpr = products.shape[1] // 2
@@ -134,10 +152,10 @@ def by_token(products: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def value_tile(page: tl.tensor, plan: tl.tensor, books: tl.tuple, PIECE: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+def value_tile(page: tl.tensor, plan: tl.tensor, PIECE: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
     """[coordinates, tokens], to multiply by `ordered_weights`."""
     QUADS: tl.constexpr = min(4 * PIECE.chunks, 8)
-    quads = _quads(page, plan, books, tl.reshape(tl.arange(0, GROUPS), (4, 1, 1, 1, 4, 1)), PIECE, BITS)
+    quads = _quads(page, plan, tl.reshape(tl.arange(0, GROUPS), (4, 1, 1, 1, 4, 1)), PIECE, BITS)
     quads = tl.reshape(quads, (4, 4 * PIECE.chunks // QUADS, QUADS, 4, 4, 2, 2, 2))
     return opaque(tl.reshape(tl.permute(quads, (6, 1, 7, 2, 0, 4, 3, 5)), (PIECE.chunks * CHUNK, PAGE)))
 
@@ -156,9 +174,15 @@ def ordered_weights(weights: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def first_of(copies: tl.tensor) -> tl.tensor:
+    """Along the last axis. Compilers then keep no registers for the others."""
+    return tl.sum(tl.where(tl.arange(0, copies.shape[-1]) == 0, copies, 0.0), -1)
+
+
+@triton.jit
 def by_coordinate(sums: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     """From the product of those two to [coordinates, queries]."""
     COLUMNS: tl.constexpr = sums.shape[0]
     QUADS: tl.constexpr = min(COLUMNS // 4, 8)
     parts = tl.reshape(sums, (2, COLUMNS // 4 // QUADS, 2, QUADS, COUNT, sums.shape[1] // COUNT))
-    return tl.reshape(tl.permute(tl.max(parts, 5), (1, 3, 0, 2, 4)), (COLUMNS, COUNT))
+    return tl.reshape(tl.permute(first_of(parts), (1, 3, 0, 2, 4)), (COLUMNS, COUNT))

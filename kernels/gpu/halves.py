@@ -34,18 +34,18 @@ def score_splits(
     work = at.my_work(layer, call, None, tl.load(split + OWNER), SHAPE.block)
     query_rows = at.vectors_of(queries, call, work, work.mine)
     frame = at.frame_of(split, work.head, SHAPE.key_width, PIECES, KEYS)
-    coded, unit = bases.coded_queries(query_rows, frame.basis, PIECES, SHAPE)
-    plain = bases.plain_queries(query_rows, SHAPE)
+    coded, unit = bases.coded_queries(query_rows, frame, PIECES, SHAPE)
+    plain, junk = bases.plain_queries(query_rows, SHAPE), prefetching.nothing()
     entries, position, stop = at.pages_of(layer, split)
     while position < stop:
-        if position + PAGE < stop:
-            prefetching.page(at.next_page(entries), work.head, frame, KEYS, SHAPE)
         page, positions = at.codes_of(entries, frame, KEYS), tl.arange(0, PAGE) + position
+        junk ^= prefetching.touched(page, frame, True, KEYS, SHAPE)
         scores = codes.score_page(page, codes.load_words(page, frame.plan, books, PIECES), books, coded, PIECES)
         scores = scores * unit[None, :] + bases.mean_logits(entries, work.head, plain, SHAPE)[None, :]
         cells, wanted = _cells(out, call, work, positions, positions < stop)
         tl.store(cells, scores.to(out.data.dtype.element_ty), wanted)
         entries, position = at.next_page(entries), position + PAGE
+    prefetching.spend(junk, layer, SHAPE)
 
 
 @triton.jit
@@ -89,10 +89,10 @@ def _sum_split(
     # Weights must fit fp16, so they are taken over the largest so far.
     largest, total = tl.full((BLOCK,), 1e-30, tl.float32), tl.zeros((BLOCK,), tl.float32)
     entries, position, stop = at.pages_of(layer, at.my_split(layer))
+    junk = prefetching.nothing()
     while position < stop:
-        if position + PAGE < stop:
-            prefetching.page(at.next_page(entries), work.head, frame, VALUES, SHAPE)
         page, positions = at.codes_of(entries, frame, VALUES), tl.arange(0, PAGE) + position
+        junk ^= prefetching.touched(page, frame, True, VALUES, SHAPE)
         held = (positions < stop) & ~at.is_pinned(work.record, work.head, position, VALUES)
         tile = _load_weights(weights, call, work, positions, held)
         before, largest = largest, tl.maximum(largest, tl.max(tl.abs(tile), 0))
@@ -100,6 +100,7 @@ def _sum_split(
         words, shares = codes.load_words(page, frame.plan, books, PIECES), tile / largest[None, :]
         sums, unit = codes.sum_page(page, words, books, stop - position, shares, before / largest, sums, unit, PIECES)
         entries, position = at.next_page(entries), position + PAGE
+    prefetching.spend(junk, layer, SHAPE)
     bases.store_values(out, layer, sums, largest * unit, total, PIECES, SHAPE)
 
 

@@ -43,8 +43,9 @@ class Launcher:
     """A kernel with its constants. Every call must bring the same dtypes, `None` in the same places, and plain
     tensors aligned to 16 bytes."""
 
-    def __init__(self, kernel: Any, device: torch.device, warps: int, *constants: Any) -> None:
+    def __init__(self, kernel: Any, device: torch.device, warps: int, *constants: Any, registers: int = 255) -> None:
         self.kernel, self.index, self.warps, self.constants = kernel, device.index, warps, constants
+        self.registers = registers
         self.compiled: Any = None
 
     def _named(self, args: tuple[Any, ...]) -> list[Any]:
@@ -54,7 +55,7 @@ class Launcher:
 
     def compile(self, *args: Any) -> Any:
         # Left to choose, ptxas spills a few registers to fit one more program on a multiprocessor.
-        limit = {"maxnreg": 255} if driver.active.get_current_target().backend == "cuda" else {}
+        limit = {"maxnreg": self.registers} if driver.active.get_current_target().backend == "cuda" else {}
         return self.kernel.warmup(
             *map(_general, self._named(args)), *self.constants, grid=(1,), num_warps=self.warps, **OPTIONS, **limit
         )

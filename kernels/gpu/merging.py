@@ -58,30 +58,31 @@ def merge(
     work = at.my_work(layer, call, starts, (tl.program_id(0) // TILES).to(tl.int64), SHAPE.block)
     if work.is_idle:
         return
-    channels, queries = (tl.program_id(0) % TILES * CHANNELS + tl.arange(0, CHANNELS))[:, None], tl.arange(0, BLOCK)
-    sums = tl.zeros((CHANNELS, BLOCK), tl.float32)
-    peak, total = tl.full((BLOCK,), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.float32)
+    # On one axis, a part's numbers go to neighbouring threads, and the sums over parts stay mostly within a thread.
+    cells = tl.program_id(0) % TILES * (CHANNELS * BLOCK) + tl.arange(0, CHANNELS * BLOCK)
+    channels, queries = cells // BLOCK, tl.arange(0, CHANNELS * BLOCK) % BLOCK
+    mine = tl.minimum(tl.program_id(2) * BLOCK + queries, call.group * work.queries - 1)
+    sums, total = tl.zeros(cells.shape, tl.float32), tl.zeros(cells.shape, tl.float32)
+    peak = tl.full(cells.shape, LOWEST, tl.float32)
     if sinks is not None:
-        sink = tl.load(sinks + work.head * call.group + work.mine // work.queries).to(tl.float32) * LOG2_E
+        sink = tl.load(sinks + work.head * call.group + mine // work.queries).to(tl.float32) * LOG2_E
         peak = tl.maximum(peak, sink)
         total = tl.exp2(sink - peak)
 
-    first, splits = 0, tl.minimum(tl.load(work.record + SPLITS), call.splits)
+    first, splits = 0, tl.minimum(tl.load(work.record + SPLITS), call.splits).to(tl.int32)
+    first_split, first_exact = tl.load(work.record + FIRST_SPLIT), call.splits + work.row * call.exact_parts
     while first < splits + call.exact_parts:
-        index = first + tl.arange(0, PARTS)
-        exact = call.splits + work.row * call.exact_parts + index - splits
-        parts = result_of(results, tl.where(index < splits, tl.load(work.record + FIRST_SPLIT) + index, exact), SHAPE)
-        parts, is_held = parts[:, None] + queries[None, :], (index < splits + call.exact_parts)[:, None]
-        peaks = tl.load(parts + SHAPE.value_width * BLOCK, is_held, other=LOWEST)
-        totals = tl.load(parts + (SHAPE.value_width + 1) * BLOCK, is_held, other=0.0)
-        wanted = is_held[:, None, :] & (channels < SHAPE.value_width)[None, :, :]
-        tile = tl.load(parts[:, None, :] + channels[None, :, :] * BLOCK, wanted, other=0.0)
+        index = first + tl.arange(0, PARTS)[:, None]
+        parts = result_of(results, index + tl.where(index < splits, first_split, first_exact - splits), SHAPE)
+        is_held, weights = index < splits + call.exact_parts, parts + SHAPE.value_width * BLOCK + queries[None, :]
+        peaks, totals = tl.load(weights, is_held, other=LOWEST), tl.load(weights + BLOCK, is_held, other=0.0)
+        tile = tl.load(parts + cells[None, :], is_held & (cells < SHAPE.value_width * BLOCK)[None, :], other=0.0)
         new_peak = tl.maximum(peak, tl.max(peaks, 0))
         decay, shares, peak = tl.exp2(peak - new_peak), tl.exp2(peaks - new_peak[None, :]), new_peak
         total = total * decay + tl.sum(totals * shares, 0)
-        sums = sums * decay[None, :] + tl.sum(tile * shares[:, None, :], 0)
+        sums = sums * decay + tl.sum(tile * shares, 0)
         first += PARTS
 
-    result = at.checked(sums / tl.where(total == 0, 1.0, total)[None, :], work.record, work.length)
-    targets = at.vectors_of(out, call, work, work.mine)[None, :] + channels
+    result = at.checked(sums / tl.where(total == 0, 1.0, total), work.record, work.length)
+    targets = at.vectors_of(out, call, work, mine) + channels
     tl.store(targets, result.to(out.data.dtype.element_ty), channels < SHAPE.value_width)

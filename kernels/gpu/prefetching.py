@@ -1,38 +1,43 @@
-"""Triton helpers that start bringing allotted pages and bases into the L2 cache. They change no result.
+"""Triton helpers that bring a head's allotted page into the caches before it is decoded. They change no result.
 
-Pages are found through a table, which Triton's pipeliner cannot follow, and few warps are resident to hide a miss.
+Each piece is loaded inside the branch for its tier, and pages are found through a table, which Triton's pipeliner
+cannot follow. Left alone, a page would make six trips to memory, one after another.
 """
 
 import triton
 import triton.language as tl
 
-from turboquant_hf.kernels.gpu import addressing as at
 from turboquant_hf.kernels.gpu.addressing import KEYS
-from turboquant_hf.kernels.gpu.even import PAGE, PLAN_ROW
+from turboquant_hf.kernels.gpu.even import PAGE, PAIRS
 
-_LINE = tl.constexpr(128)
-
-
-@triton.jit
-def _span(start: tl.tensor, size: tl.tensor, LINES: tl.constexpr) -> None:
-    """So many bytes from an address, but no more than so many lines."""
-    lines = start.to(tl.int64) + tl.minimum(tl.arange(0, LINES) * _LINE, size - 1)
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, False, 1)
+# The bytes that a miss brings, and the threads of a step's program.
+_SECTOR, _THREADS = tl.constexpr(32), tl.constexpr(64)
+# Of a coordinate, that are brought in. That is six bits, which hardly any head exceeds on average.
+_MOST_BYTES = tl.constexpr(6 * PAGE // 8)
 
 
 @triton.jit
-def basis(frame: tl.tuple, SIDE: tl.constexpr, SHAPE: tl.constexpr) -> None:
-    PADDED: tl.constexpr = ((SHAPE.key_width if SIDE == KEYS else SHAPE.value_width) + 15) // 16 * 16
-    if SHAPE.prefetches:
-        _span(frame.basis, PADDED * PADDED, 256)
+def nothing() -> tl.tensor:
+    return tl.zeros((_THREADS,), tl.uint32)
 
 
 @triton.jit
-def page(entries: tl.tensor, head: tl.tensor, frame: tl.tuple, SIDE: tl.constexpr, SHAPE: tl.constexpr) -> None:
-    """A head's codes come before its row of scales. A channel of 8 bits takes a line."""
-    CHANNELS: tl.constexpr = SHAPE.key_tile if SIDE == KEYS else SHAPE.value_tile
-    if SHAPE.prefetches:
-        code_bytes = frame.origin - tl.load(frame.plan + PLAN_ROW) * (2 * PAGE)
-        _span(at.codes_of(entries, frame, SIDE).to(tl.int64) - code_bytes, code_bytes + 2 * PAGE, CHANNELS)
-        if SIDE == KEYS:
-            _span(at.mean_of(entries, head, SHAPE.key_width, KEYS), 2 * SHAPE.key_width, 8)
+def touched(
+    page: tl.tensor, frame: tl.tuple, is_wanted: tl.tensor, SIDE: tl.constexpr, SHAPE: tl.constexpr
+) -> tl.tensor:
+    """Load from every sector at once, which leaves them in L1. The result means nothing, but must reach `spend`."""
+    TILE: tl.constexpr = SHAPE.key_tile if SIDE == KEYS else SHAPE.value_tile
+    junk = nothing()
+    if SHAPE.touches:
+        last = PAIRS - (1 + tl.arange(0, _THREADS)) * (_SECTOR // 4)  # in words, back from the end of the scales
+        before = tl.where(is_wanted, frame.code_bytes + 4 * last, -1)
+        for back in tl.static_range(0, TILE * _MOST_BYTES, _THREADS * _SECTOR):
+            junk ^= tl.load(page + last - back // 4, before >= back)
+    return junk
+
+
+@triton.jit
+def spend(junk: tl.tensor, layer: tl.tuple, SHAPE: tl.constexpr) -> None:
+    """A store that never happens, without which compilers would drop those loads."""
+    if SHAPE.touches:
+        tl.store(layer.table.to(tl.pointer_type(tl.uint32)) + nothing(), junk, nothing().to(tl.int32) > layer.rows)

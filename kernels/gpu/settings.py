@@ -1,6 +1,5 @@
-"""What each Triton kernel is compiled for, and how it is launched. A `Gpu` decides all but prefetching."""
+"""What each Triton kernel is compiled for, and how it is launched. A `Gpu` decides all of it."""
 
-import os
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -14,16 +13,18 @@ from turboquant_hf.format.layout import CHUNK, Group, Layout
 from turboquant_hf.kernels.gpu.addressing import Shape
 from turboquant_hf.kernels.gpu.codes import Codebooks
 from turboquant_hf.kernels.gpu.encoding import Format
+from turboquant_hf.kernels.gpu.even import TINY
 from turboquant_hf.kernels.tables import Side
 
 # The widths up to which allotted codes get a decoder of their own, in a step, which is bound by decoding.
 TIERS = 2 | 4 | 8
 # Queries a program: most models' query group, a tensor-core tile's N, and as many as registers allow.
 BLOCKS = (4, 8, 16)
-# A split pays for two changes of basis, which read as much as four pages.
-_FEWEST_PAGES = 4
-# Programs of two warps that a multiprocessor has registers for, and the waves of them that keep the last one short.
-_RESIDENT, _WAVES = 4, 3
+# A split pays for two changes of basis, which read as much as four pages. Only a GPU with room to spare gets shorter.
+_REPAYING_PAGES = 4
+# Programs of two warps that a multiprocessor holds, and the waves of them that keep the last one short.
+_RESIDENT, _WAVES = 6, 2
+_LEAN_REGISTERS = 2**16 // (_RESIDENT * 64) // 8 * 8
 _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
@@ -43,7 +44,8 @@ class Gpu(NamedTuple):
     def split_pages(self, head_pages: int, tokens: int) -> int:
         """Many tokens bring a program for each 16 or so, which is eight warps."""
         work = head_pages * max(tokens // 4, 1)
-        return max(cdiv(work, self.processors * _RESIDENT * _WAVES), _FEWEST_PAGES)
+        in_one_wave = cdiv(work, self.processors * _RESIDENT)
+        return max(cdiv(in_one_wave, _WAVES), min(in_one_wave, _REPAYING_PAGES), 2)
 
 
 def gpu_of(device: torch.device) -> Gpu:
@@ -67,6 +69,8 @@ class Tiling(NamedTuple):
     block: int  # queries a program
     chunks: int  # of a piece, at most
     tiers: int = 8
+    registers: int = 255  # a thread
+    tiny: float = TINY.value
 
 
 def tiling(gpu: Gpu, sides: tuple[Side, ...], is_masked: bool, block: int = 8) -> Tiling:
@@ -74,12 +78,15 @@ def tiling(gpu: Gpu, sides: tuple[Side, ...], is_masked: bool, block: int = 8) -
     layouts, width = [side.layout for side in sides if side.layout], max(side.width for side in sides)
     if not gpu.has_tensor_cores:
         return Tiling(8, 4, 2)
+    # Some of AMD's matrix cores take subnormal numbers for zero, so there codes are scaled up first.
+    tiny = TINY.value * (1 if gpu.capability else 2**10)
     if block > 8:
-        return Tiling(8, block if width <= 128 else 8, 2)
+        return Tiling(8, block if width <= 128 else 8, 2, tiny=tiny)
     if any(layout.method.is_allotted for layout in layouts):
         # From four warps on, sm_90 takes its wide products, which cost more registers than the warps bring.
         # Triton 3.6 also compiles the loop wrongly for four, at width 512.
-        return Tiling(2, block, 4 if width <= 128 else 8, TIERS if width <= 256 else 8)
+        registers = _LEAN_REGISTERS if width <= 128 and block == BLOCKS[0] else 255
+        return Tiling(2, block, 4 if width <= 128 else 8, TIERS if width <= 256 else 8, registers, tiny)
     if width > 128 or not all(layout.method.has_formula for layout in layouts):
         return Tiling(8, 8, 8)
     is_light = not any(layout.sketch for layout in layouts) and sum(layout.rows for layout in layouts) <= 60
@@ -93,6 +100,7 @@ class Piece(Group):
     """A group, or a part of one, whose count of chunks is a power of two."""
 
     tiers: int
+    tiny: float  # what an allotted code's lowest bit counts for in a product
     is_polar: bool
 
 
@@ -121,7 +129,10 @@ def pieces(layout: Layout | None, tiles: Tiling) -> Pieces:
         return Pieces(())
     cut = []
     for group in layout.groups:
-        whole, done = Piece(**asdict(group), tiers=tiles.tiers, is_polar=not layout.method.is_scalar), 0
+        whole, done = (
+            Piece(**asdict(group), tiers=tiles.tiers, tiny=tiles.tiny, is_polar=not layout.method.is_scalar),
+            0,
+        )
         while done < group.chunks:
             chunks = min(1 << ((group.chunks - done).bit_length() - 1), tiles.chunks)
             cut.append(
@@ -141,15 +152,10 @@ def books(layout: Layout | None, device: torch.device) -> Codebooks:
     return Codebooks(factors.permute(1, 2, 0).contiguous().to(device, torch.float32))
 
 
-def _prefetches(gpu: Gpu, side: Side, tiles: Tiling, width: int) -> bool:
-    """It is inline PTX that has run on no GPU yet, and so must be asked for. Other loops have no registers for it."""
-    is_wanted = os.environ.get("TURBOQUANT_PREFETCH") == "1" and gpu.capability >= 80 and not knobs.runtime.interpret
-    return is_wanted and bool(side.layout and side.layout.method.is_allotted) and tiles.block <= 8 and width <= 128
-
-
 def shape(gpu: Gpu, keys: Side, values: Side, tiles: Tiling, dtype: torch.dtype) -> Shape:
     """For queries, or weights, of this dtype."""
     key_tile, value_tile = (max(next_power_of_2(side.width), CHUNK) for side in (keys, values))
+    is_step = tiles.warps == 2 and bool(keys.layout and keys.layout.method.is_allotted) and key_tile + value_tile <= 512
     return Shape(
         key_width=keys.width,
         value_width=values.width,
@@ -164,7 +170,8 @@ def shape(gpu: Gpu, keys: Side, values: Side, tiles: Tiling, dtype: torch.dtype)
         basis_dtype=tl.bfloat16 if gpu.has_tensor_cores and not knobs.runtime.interpret else tl.float32,
         basis_channels=64 if gpu.has_tensor_cores and max(key_tile, value_tile) <= 128 else 16,
         exact_precision=gpu.precision(keys.dtype, values.dtype, dtype),
-        prefetches=_prefetches(gpu, keys, tiles, max(key_tile, value_tile)),
+        exact_channels=128 if is_step else 64,
+        touches=is_step,
     )
 
 

@@ -34,7 +34,7 @@ def score(
     parts = ()
     for i in tl.static_range(len(PIECES)):
         parts += (tl.load(coded + mine[None, :] * COLUMNS + codes.columns_of(PIECES[i])[:, None]),)
-    parts, unit = codes.narrow_queries(parts, PIECES)
+    parts, unit = codes.narrow_queries(parts, None, PIECES)
     while index < stop:
         page, slots = aligned(tl.load(table + index), tl.uint32), tl.arange(0, PAGE)[:, None] + index * PAGE
         scores = codes.score_page(page, codes.load_words(page, None, books, PIECES), books, parts, PIECES)
@@ -62,9 +62,9 @@ def accumulate(
         words, keep = codes.load_words(page, None, books, PIECES), tl.full((BLOCK,), 1.0, tl.float32)
         sums, unit = codes.sum_page(page, words, books, tokens - index * PAGE, tile, keep, sums, unit, PIECES)
         index += 1
-    starts = out + (tl.program_id(0) * queries + mine) * COLUMNS
+    starts, levels = out + (tl.program_id(0) * queries + mine) * COLUMNS, codes.summed(sums, None, BLOCK, PIECES)
     for i in tl.static_range(len(PIECES)):
-        tl.store(starts[None, :] + codes.columns_of(PIECES[i])[:, None], sums[i] * (unit * PIECES[i].gain))
+        tl.store(starts[None, :] + codes.columns_of(PIECES[i])[:, None], levels[i] * unit)
 
 
 @triton.jit

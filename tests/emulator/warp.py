@@ -20,6 +20,15 @@ def _listed(operand):
     return operand if isinstance(operand, list) else [operand]
 
 
+def _binade(x, least=-126):
+    """The power of two that a float's exponent stands for, or 0."""
+    return np.ldexp((x != 0) * 1.0, np.maximum(np.frexp(x)[1] - 1, least))
+
+
+def _cut(x, step):
+    return np.trunc(x / (step := np.maximum(step, 2.0**-300))) * step
+
+
 class Warp:
     def __init__(self, program, parameters, shared, grid, block, index):
         self.program, self.parameters, self.shared = program, parameters, shared
@@ -48,7 +57,7 @@ class Warp:
                 yield True
             elif method := getattr(self, f"_{name}", None):
                 method(modifiers, *operands)
-            elif name not in ("ret", "bar", "prefetch"):
+            elif name not in ("ret", "bar"):
                 self._write(operands[0], compute(name, modifiers, [self.registers[x] for x in operands[1:]]))
 
     def _write(self, register, bits):
@@ -134,11 +143,11 @@ class Warp:
         return (decode(bits, kind) if kind == "tf32" else decode(bits, kind + "x2").T).reshape(8, -1).astype(np.float64)
 
     def _mma(self, modifiers, targets, left, right, addends):
+        """Tensor cores align terms by their operands' exponents, and cut them and the sum off toward zero."""
         a, b = ([self._tile(register, modifiers[-2]) for register in side] for side in (left, right))
-        product = np.block([a[0::2], a[1::2]]) @ np.hstack(b).T
-        sums = [
-            product[_ROW + i // 2 * 8, 2 * _COLUMN + i % 2] + decode(self.registers[addends[i]], "f32")
-            for i in range(4)
-        ]
-        for target, values in zip(targets, sums, strict=True):
-            self._write(target, encode(values, "f32"))
+        a, b, least = np.block([a[0::2], a[1::2]]), np.hstack(b), -14 if modifiers[-2] == "f16" else -126
+        for i, addend in enumerate([decode(self.registers[x], "f32").astype(np.float64)[:, None] for x in addends]):
+            own, other = a[_ROW + i // 2 * 8], b[2 * _COLUMN + i % 2]
+            sizes = np.hstack([_binade(own, least) * _binade(other, least), _binade(addend)]).max(1, keepdims=True)
+            total = _cut(np.hstack([own * other, addend]), sizes * 2.0**-24).sum(1)
+            self._write(targets[i], encode(_cut(total, _binade(total) * 2.0**-23), "f32"))
