@@ -3,6 +3,7 @@
 from functools import partial
 from inspect import unwrap
 from itertools import product
+from unittest import mock
 
 import llvmlite.binding as llvm
 import pytest
@@ -51,11 +52,13 @@ def test_the_portable_form(use, name):
     CPU.check_attention(CPU.layer(*LAYOUTS[name]), CPU.randn(2, 6, 1, LAYOUTS[name][1]))
 
 
-@pytest.mark.parametrize("queries", [5, 16])
+@pytest.mark.parametrize(("queries", "block"), [(11, 6), (16, 8)])
 @pytest.mark.parametrize("form", ["portable", *BYTE_FORMS[1::2]])
-def test_polar_takes_up_to_eight_queries_at_once(use, form, queries):
+def test_polar_takes_up_to_eight_queries_at_once(use, form, queries, block):
     use(form)
-    CPU.check_attention(CPU.layer(*LAYOUTS["polar-80"]), CPU.randn(2, 2, queries, 80))
+    with mock.patch.object(CPU.kernels, "_routines", wraps=CPU.kernels._routines) as routines:
+        CPU.check_attention(CPU.layer(*LAYOUTS["polar-80"]), CPU.randn(2, 2, queries, 80))
+    assert routines.call_args.args[1] == (4 if form == "portable" else block)
 
 
 @pytest.mark.parametrize("form", BYTE_FORMS)

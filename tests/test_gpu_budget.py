@@ -31,6 +31,7 @@ CASES = {
     *product(["sm_75"], [64, 128, 256], ["step", "masked"], [4]),
     *product(["sm_80", "sm_90"], [64, 128, 256], ["step", "masked", "many"], [4]),
     *product(["sm_80", "sm_90"], [128, 256], ["step", "masked"], [8]),
+    ("sm_90", 96, "masked", 4),
 }
 USUAL = {
     *(("sm_75", 128, "masked", 4), ("sm_75", 256, "step", 4)),

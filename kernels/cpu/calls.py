@@ -167,11 +167,9 @@ def end_of_sight(call: Record, task: Task, start: int, stop: int) -> int:
     for query in range(task.first + task.taken - 1, task.first - 1, -1):
         sight = sight_of(call, task, query)
         own, least, allowed = min(sight.stop, stop), max(end, sight.start), sight.mask - call.origin
-        if call.mask_is_bool:
-            while own - 8 >= least and not pointer(allowed + own - 8, np.uint64)[0]:
-                own -= 8
-            while own > least and not pointer(allowed, np.uint8)[own - 1]:
-                own -= 1
+        while call.mask_is_bool and own > least and not pointer(allowed, np.uint8)[own - 1]:
+            is_word = (allowed + own) % 8 == 0 and own - 8 >= least
+            own -= 8 if is_word and not pointer(allowed + own - 8, np.uint64)[0] else 1
         end = max(end, own)
     return end
 

@@ -149,8 +149,8 @@ def _attending(geometry: Geometry, device: torch.device, kind: _Kind, block: int
     own = shape._replace(
         one_mask_row=kind.one_mask_row, softens=kind.softens, skips=geometry.skip > 0 and block < settings.BLOCKS[-1]
     )
-    cuts = (pieces(side.layout, tiles) for side in geometry.sides)
-    parts = Launcher(attention.attend_parts, device, tiles.warps, *cuts, own, registers=tiles.registers)
+    cuts, registers = (pieces(x.layout, tiles) for x in geometry.sides), tiles.registers if kind.one_mask_row else 255
+    parts = Launcher(attention.attend_parts, device, tiles.warps, *cuts, own, registers=registers)
     return parts, Launcher(merging.merge, device, 4, shape)
 
 

@@ -14,6 +14,7 @@ from turboquant_hf.kernels.gpu import even
 from turboquant_hf.kernels.gpu.even import BOTH, CHUNK, PAGE, PAIRS, half
 
 # fp16 operands are scaled to this maximum, which leaves 28 binary orders of normal numbers below.
+# Allotted queries give up to 8 of those to their `even.reading`.
 HEADROOM = tl.constexpr(2.0**14)
 _EXPONENT = tl.constexpr(0x7F800000)
 

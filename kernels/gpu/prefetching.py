@@ -12,7 +12,7 @@ from turboquant_hf.kernels.gpu.even import PAGE, PAIRS
 
 # The bytes that a miss brings, and the threads of a step's program.
 _SECTOR, _THREADS = tl.constexpr(32), tl.constexpr(64)
-# Of a coordinate, that are brought in. That is six bits, which hardly any head exceeds on average.
+# For each coordinate, scales included. That is six bits, which hardly any head reaches on average.
 _MOST_BYTES = tl.constexpr(6 * PAGE // 8)
 
 

@@ -22,7 +22,7 @@ TIERS = 2 | 4 | 8
 BLOCKS = (4, 8, 16)
 # A split pays for two changes of basis, which read as much as four pages. Only a GPU with room to spare gets shorter.
 _REPAYING_PAGES = 4
-# Programs of two warps that a multiprocessor holds, and the waves of them that keep the last one short.
+# A multiprocessor holds so many of the leanest programs, and so many waves of them keep the last one short.
 _RESIDENT, _WAVES = 6, 2
 _LEAN_REGISTERS = 2**16 // (_RESIDENT * 64) // 8 * 8
 _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
@@ -85,7 +85,7 @@ def tiling(gpu: Gpu, sides: tuple[Side, ...], is_masked: bool, block: int = 8) -
     if any(layout.method.is_allotted for layout in layouts):
         # From four warps on, sm_90 takes its wide products, which cost more registers than the warps bring.
         # Triton 3.6 also compiles the loop wrongly for four, at width 512.
-        registers = _LEAN_REGISTERS if width <= 128 and block == BLOCKS[0] else 255
+        registers = _LEAN_REGISTERS if width in (64, 128) and block == BLOCKS[0] else 255  # others would spill
         return Tiling(2, block, 4 if width <= 128 else 8, TIERS if width <= 256 else 8, registers, tiny)
     if width > 128 or not all(layout.method.has_formula for layout in layouts):
         return Tiling(8, 8, 8)
