@@ -85,7 +85,7 @@ def tiling(gpu: Gpu, sides: tuple[Side, ...], is_masked: bool, block: int = 8) -
     if any(layout.method.is_allotted for layout in layouts):
         # From four warps on, sm_90 takes its wide products, which cost more registers than the warps bring.
         # Triton 3.6 also compiles the loop wrongly for four, at width 512.
-        registers = _LEAN_REGISTERS if width in (64, 128) and block == BLOCKS[0] else 255  # others would spill
+        registers = _LEAN_REGISTERS if width == 128 and block == BLOCKS[0] else 255  # others would spill
         return Tiling(2, block, 4 if width <= 128 else 8, TIERS if width <= 256 else 8, registers, tiny)
     if width > 128 or not all(layout.method.has_formula for layout in layouts):
         return Tiling(8, 8, 8)
