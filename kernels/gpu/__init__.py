@@ -149,7 +149,7 @@ def _attending(geometry: Geometry, device: torch.device, kind: _Kind, block: int
     own = shape._replace(
         one_mask_row=kind.one_mask_row, softens=kind.softens, skips=geometry.skip > 0 and block < settings.BLOCKS[-1]
     )
-    cuts, registers = (pieces(x.layout, tiles) for x in geometry.sides), tiles.registers if kind.one_mask_row else 255
+    cuts, registers = (pieces(x.layout, tiles) for x in geometry.sides), settings.attention_registers(own)
     parts = Launcher(attention.attend_parts, device, tiles.warps, *cuts, own, registers=registers)
     return parts, Launcher(merging.merge, device, 4, shape)
 

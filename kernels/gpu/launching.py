@@ -12,6 +12,7 @@ from triton.runtime import driver
 
 # Pages are found through a table, which the software pipeliner cannot follow.
 OPTIONS = {"num_stages": 1, "enable_fp_fusion": True}
+MOST_REGISTERS = 255  # a thread
 _PROFILERS = triton.knobs.runtime.launch_enter_hook.calls
 
 
@@ -43,7 +44,9 @@ class Launcher:
     """A kernel with its constants. Every call must bring the same dtypes, `None` in the same places, and plain
     tensors aligned to 16 bytes."""
 
-    def __init__(self, kernel: Any, device: torch.device, warps: int, *constants: Any, registers: int = 255) -> None:
+    def __init__(
+        self, kernel: Any, device: torch.device, warps: int, *constants: Any, registers: int = MOST_REGISTERS
+    ) -> None:
         self.kernel, self.index, self.warps, self.constants = kernel, device.index, warps, constants
         self.registers = registers
         self.compiled: Any = None

@@ -14,6 +14,7 @@ from turboquant_hf.kernels.gpu.addressing import Shape
 from turboquant_hf.kernels.gpu.codes import Codebooks
 from turboquant_hf.kernels.gpu.encoding import Format
 from turboquant_hf.kernels.gpu.even import TINY
+from turboquant_hf.kernels.gpu.launching import MOST_REGISTERS
 from turboquant_hf.kernels.tables import Side
 
 # The widths up to which allotted codes get a decoder of their own, in a step, which is bound by decoding.
@@ -69,7 +70,6 @@ class Tiling(NamedTuple):
     block: int  # queries a program
     chunks: int  # of a piece, at most
     tiers: int = 8
-    registers: int = 255  # a thread
     tiny: float = TINY.value
 
 
@@ -85,8 +85,7 @@ def tiling(gpu: Gpu, sides: tuple[Side, ...], is_masked: bool, block: int = 8) -
     if any(layout.method.is_allotted for layout in layouts):
         # From four warps on, sm_90 takes its wide products, which cost more registers than the warps bring.
         # Triton 3.6 also compiles the loop wrongly for four, at width 512.
-        registers = _LEAN_REGISTERS if width == 128 and block == BLOCKS[0] else 255  # others would spill
-        return Tiling(2, block, 4 if width <= 128 else 8, TIERS if width <= 256 else 8, registers, tiny)
+        return Tiling(2, block, 4 if width <= 128 else 8, TIERS if width <= 256 else 8, tiny)
     if width > 128 or not all(layout.method.has_formula for layout in layouts):
         return Tiling(8, 8, 8)
     is_light = not any(layout.sketch for layout in layouts) and sum(layout.rows for layout in layouts) <= 60
@@ -129,10 +128,8 @@ def pieces(layout: Layout | None, tiles: Tiling) -> Pieces:
         return Pieces(())
     cut = []
     for group in layout.groups:
-        whole, done = (
-            Piece(**asdict(group), tiers=tiles.tiers, tiny=tiles.tiny, is_polar=not layout.method.is_scalar),
-            0,
-        )
+        whole = Piece(**asdict(group), tiers=tiles.tiers, tiny=tiles.tiny, is_polar=not layout.method.is_scalar)
+        done = 0
         while done < group.chunks:
             chunks = min(1 << ((group.chunks - done).bit_length() - 1), tiles.chunks)
             cut.append(
@@ -173,6 +170,12 @@ def shape(gpu: Gpu, keys: Side, values: Side, tiles: Tiling, dtype: torch.dtype)
         exact_channels=128 if is_step else 64,
         touches=is_step,
     )
+
+
+def attention_registers(shape: Shape) -> int:
+    """For a thread of `attend_parts`. With fewer, more programs are resident, but any other shape would spill."""
+    is_lean = shape.touches and shape.one_mask_row and shape.block == BLOCKS[0]
+    return _LEAN_REGISTERS if is_lean and max(shape.key_width, shape.value_width) == 128 else MOST_REGISTERS
 
 
 def encoding_format(gpu: Gpu, layout: Layout) -> Format:
