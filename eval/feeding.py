@@ -31,7 +31,7 @@ class _Recorder(PackedLayer):
         self.given = (keys, values)
         return super().append(keys, values)
 
-    def finish(self, seen: Observation) -> None:
+    def finish(self, seen: Observation, peers: Any = ()) -> None:
         self.seen, self.open_call = seen, None
         self.is_blind = bool(self.sequences and self.sequences.settings.is_blind)
         self.sequences = Sequences.like(self.new_settings(), *(x[:, :, :0] for x in self.given))

@@ -94,7 +94,7 @@ class Backend:
     def prompt(self, layer, keys, values, marks=None):
         upkeep([layer], tokens := keys.shape[2])
         layer.append(keys, values)
-        finish(layer, Observation(tokens, self.randn(len(keys), 2, 1, tokens, keys.shape[3]), 0.3, marks))
+        finish({layer: Observation(tokens, self.randn(len(keys), 2, 1, tokens, keys.shape[3]), 0.3, marks)})
 
     def close(self, actual, expected, tolerance=0):
         tolerance = max(tolerance, self.tolerance)

@@ -76,7 +76,8 @@ def test_layers_pass_on_what_they_save_and_never_borrow():
     assert bits[1] < 2.2 and bits[3] > 3 and sum(bits) <= 10
     assert mean_bits(four_layers(ranks, lambda cache: pickle.loads(pickle.dumps(cache)))) == bits
     assert mean_bits(four_layers(ranks, max_cache_len=2000)) == bits
-    assert mean_bits(four_layers([16, 64]))[:2] == [2.5, 2.5]
+    (unfinished := four_layers([16, 64])).upkeep()
+    assert mean_bits(unfinished)[:2] == [2.5, 2.5]
 
 
 def test_a_preallocated_layer_with_more_bits_takes_the_room_of_one_with_fewer():

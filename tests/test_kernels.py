@@ -231,7 +231,7 @@ def test_attention_notes_what_the_host_would(backend, mask_kind):
     call = backend.kernels.logits if mask_kind == "eager" else backend.kernels.attend
     call(layer.tables, Queries(query, tokens, 0, layer.length, 0.3, mask, notes=True))
     marks = None if mask_kind == "eager" else torch.where(sees[:, 0, 0, -tokens:], SEEN, HIDDEN)
-    finish(twin, Observation(tokens, query.unflatten(1, (2, 3)), 0.3, marks))
+    finish({twin: Observation(tokens, query.unflatten(1, (2, 3)), 0.3, marks)})
     ours, expected = (Tails.of([row.tail for row in each.rows], layer.length) for each in (layer, twin))
     span = (layer.length - 45, layer.length)
     assert torch.equal(ours.marks(*span), expected.marks(*span))

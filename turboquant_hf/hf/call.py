@@ -1,7 +1,7 @@
 """One call, from `update()` to the attention that follows it."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -61,6 +61,7 @@ class Call:
     tracked: tuple[Tensor, ...] = ()  # the same, of any call, if they need gradients
     query: Tensor | None = None  # for the observation
     ticket: Observation | None = None
+    peers: Sequence[Any] = ()  # the cache's layers, if they may be packed together
 
     def __init__(self, layer: "PackedLayer", sequences: Sequences, tokens: int, tables: Tables | None) -> None:
         self.layer, self.sequences, self.backend, self._tables = layer, sequences, sequences.backend, tables
@@ -171,7 +172,7 @@ class Call:
                 marks = torch.full((1, self.size), SEEN, dtype=torch.int16, device=sequences.device)
             elif look:
                 marks = look().marks(self.tokens)
-        layer.finish(Observation(self.tokens, query, scale, marks))
+        layer.finish(Observation(self.tokens, query, scale, marks), self.peers)
 
     def attend(self, query: Tensor, mask: Tensor | None, manner: Manner) -> Tensor:
         scale, causal, softcap, sinks = manner
@@ -261,8 +262,10 @@ class Step(Call):
 class Prompt(Call):
     """A call that leaves its layer work to do, even if no attention follows."""
 
-    def __init__(self, layer: "PackedLayer", sequences: Sequences, keys: Tensor, values: Tensor) -> None:
-        tokens = keys.shape[2]
+    def __init__(
+        self, layer: "PackedLayer", sequences: Sequences, keys: Tensor, values: Tensor, peers: Sequence[Any]
+    ) -> None:
+        tokens, self.peers = keys.shape[2], peers
         self.is_first = sequences.length == tokens
         # A first call is the model's own, on its own tokens: the same numbers, and the same gradients.
         self.own = (keys, values) if self.is_first else ()

@@ -1,6 +1,7 @@
 """`Sequences` behind transformers' interface for one cache layer. Its rows are in lockstep."""
 
 import pickle
+from collections.abc import Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -23,7 +24,7 @@ from turboquant_hf.storage import attention
 from turboquant_hf.storage.pool import Commons, bookkeeping
 from turboquant_hf.storage.sequences import Sequences
 from turboquant_hf.storage.settings import Settings
-from turboquant_hf.storage.upkeep import finish, upkeep
+from turboquant_hf.storage.upkeep import finish, most_at_once, upkeep
 
 _CPU = torch.device("cpu")
 
@@ -62,6 +63,7 @@ class PackedLayer(CacheLayerMixin):
         self.path = "exact"
         self.assigned: dict[int, Tensor | None] = {}  # by side: what a user has set, until the other side follows
         self.open_call: Observation | None = None  # what to finish a call with, if it shows no more
+        self.is_waiting = False  # that call has ended, and later layers are to finish it with theirs
         self.traced_call: Call | None = None
         self.unchanged = 0  # the tokens that have stayed as they were since the cache was told their ids
         self._accepted: tuple[Any, ...] = ()
@@ -197,7 +199,7 @@ class PackedLayer(CacheLayerMixin):
             call = Step(self, sequences, tokens, sequences.fixed or sequences.tables)
         else:
             self.counter.fill_(sequences.length)
-            call = Prompt(self, sequences, keys, values)
+            call = Prompt(self, sequences, keys, values, peers)
         if keys.requires_grad or values.requires_grad:
             call.tracked = (keys, values)
         return call
@@ -223,11 +225,21 @@ class PackedLayer(CacheLayerMixin):
             make(step, VALUES, value_shape, value_shape, False, values.dtype, device),
         )
 
-    def finish(self, seen: Observation) -> None:
-        """End a call: pack, evict and offload."""
+    def finish(self, seen: Observation, peers: Sequence[Any] = ()) -> None:
+        """End a call: pack, evict and offload.
+
+        Packing takes hundreds of operations, whatever their size. So a short prompt's waits for the next `peers`.
+        """
         assert self.sequences
-        self.open_call = None
-        finish(self.sequences, seen)
+        self.open_call, self.is_waiting = seen, True
+        layers = [x for i, x in enumerate(peers) if isinstance(x, PackedLayer) and i not in self.model.cross_layers]
+        waiting = [x for x in layers if x.is_waiting and x is not self] + [self]
+        if self in layers[:-1] and len(waiting) < most_at_once(self.sequences, seen):
+            return
+        prompts = {x.sequences: x.open_call for x in waiting if x.sequences and x.open_call}
+        for layer in waiting:
+            layer.open_call, layer.is_waiting = None, False
+        finish(prompts)
         if self.offloads:
             self.offload()
 
@@ -296,6 +308,8 @@ class PackedLayer(CacheLayerMixin):
         return dense.as_subclass(ReadOnlyTensor)
 
     def _assign(self, side: int, tokens: Tensor | None) -> None:
+        if self.is_waiting:  # Its queries are not logged yet.
+            self.settle()
         self.assigned[side] = tokens
         if len(self.assigned) == 2:
             surgery.adopt(self)

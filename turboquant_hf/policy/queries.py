@@ -1,6 +1,7 @@
 """What a call has shown of its queries, and the samples of them that fits and pins are chosen by."""
 
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -16,6 +17,22 @@ class Observation(NamedTuple):
     queries: Tensor | None = None  # [batch, heads, group, tokens, width]
     scale: float = 1.0
     marks: Tensor | None = None  # [batch, the span's last n], if a mask or weights have shown anything
+
+    @property
+    def likeness(self) -> Hashable:
+        """Observations that agree in this can be joined."""
+        return self.tokens, self.scale, *(x if x is None else (x.shape, x.dtype) for x in (self.queries, self.marks))
+
+    @classmethod
+    def joined(cls, alike: Sequence[Self], rows: int) -> Self:
+        """Of layers that have so many rows each, as if they were one batch."""
+        if len(alike) == 1:
+            return alike[0]
+        queries = [seen.queries for seen in alike if seen.queries is not None]
+        marks = [seen.marks.expand(rows, -1) for seen in alike if seen.marks is not None]
+        return alike[0]._replace(
+            queries=torch.cat(queries) if queries else None, marks=torch.cat(marks) if marks else None
+        )
 
     def is_real(self) -> Tensor:
         """[batch, tokens]."""
@@ -36,7 +53,7 @@ class Observation(NamedTuple):
         step = max(group * self.tokens // most, 1) if spread else 1
         among = range((self.tokens - 1) % step, self.tokens, step)
         tokens, valid = self.latest_real(rows, among, len(among) if spread else max(most // group, 1))
-        vectors = torch.stack([self.queries[row][:, :, own] for row, own in zip(rows, tokens, strict=True)])
+        vectors = self.queries[torch.tensor(rows, device=tokens.device)[:, None], :, :, tokens].permute(0, 2, 3, 1, 4)
         return Sample(vectors.flatten(2, 3).float() * self.scale, valid.repeat(1, group))
 
     def for_log(self, rows: Tensor, tokens: Tensor, first: int) -> Tensor:

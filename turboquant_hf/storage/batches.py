@@ -18,6 +18,7 @@ class Job(NamedTuple):
     layer: Sequences
     place: int
     length: int
+    observed: int = 0  # its row of the `Observation`, if a prompt is ending
 
     @property
     def row(self) -> Row:

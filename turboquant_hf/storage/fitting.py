@@ -54,8 +54,15 @@ class Fitting:
     """Jobs of a batch that have one geometry and one `first_token`. The flags are [jobs, waiting tokens]."""
 
     def __init__(
-        self, jobs: Sequence[Job], tails: Tails, is_real: Tensor, is_typical: Tensor, queries: Sample | None
+        self,
+        jobs: Sequence[Job],
+        tails: Tails,
+        is_real: Tensor,
+        is_typical: Tensor,
+        queries: Sample | None,
+        seen: Observation | None,
     ) -> None:
+        self.seen = seen
         self.jobs, self.tails, self.queries, self.waiting_typical = jobs, tails, queries, is_typical
         self.layer, self.length = jobs[0].layer, jobs[0].length
         self.start, self.first = jobs[0].row.history.end, first_token(jobs[0])
@@ -70,11 +77,12 @@ class Fitting:
             return waiting
         both = [pad(x, (0, 0, self.start - self.first, 0)) for x in waiting]
         lengths = torch.full((1, 1), self.start, device=self.layer.device)
+        # For so few tokens, a kernel would not repay its compilation in mid-generation.
+        reader = self.layer.backend if self.seen else reference
         for index, job in enumerate(self.jobs):
             tables = job.layer.tables_for([job.row._replace(history=job.row.history.since(self.first))], lengths)
             for side, out in zip(sides, both, strict=True):
-                # By the reference: for so few tokens, a kernel would not repay its compilation in mid-generation.
-                reference.dequantize(tables, side, self.first, 0, out[index, None, :, : self.start - self.first])
+                reader.dequantize(tables, side, self.first, 0, out[index, None, :, : self.start - self.first])
         return both
 
     def _pages(self, vectors: Tensor, skipped: int = 0) -> Sample:
@@ -109,11 +117,11 @@ class Fitting:
                 fit = fit._replace(mean=tokens.vectors.new_zeros(heads, layout.padded, dtype=torch.bfloat16))
             yield _frame(job, fit)
 
-    def _weights(self, pair: list[Tensor], moments: list[Moment], seen: Observation | None) -> np.ndarray | None:
+    def _weights(self, pair: list[Tensor], moments: list[Moment]) -> np.ndarray | None:
         if not self.queries:
             return None
-        parts, settings, places = self.tails.parts, self.layer.settings, [job.place for job in self.jobs]
-        latest = queries.latest(parts.log, self.length, seen, places, sensitivity.QUERIES)
+        parts, settings, places = self.tails.parts, self.layer.settings, [job.observed for job in self.jobs]
+        latest = queries.latest(parts.log, self.length, self.seen, places, sensitivity.QUERIES)
         if not latest[1].numel():
             return None
         own = torch.arange(self.first, self.length, dtype=torch.int32, device=self.layer.device).where(self.is_real, -1)
@@ -126,12 +134,12 @@ class Fitting:
         exact = (settings.sliding_window, settings.recipe.window, settings.pins(self.length))
         return sensitivity.weights(tokens, *latest, [x.matrix for x in moments], *exact).cpu().numpy()
 
-    def _allotted(self, seen: Observation | None) -> Iterable[Segment[Block]]:
+    def _allotted(self) -> Iterable[Segment[Block]]:
         pair, centre = self._tokens((KEYS, VALUES)), mean(*self._waiting(VALUES))
         moments = [self._moment(pair[KEYS], page_covariance), self._moment(pair[VALUES], partial(covariance, centre))]
         metrics = (self.queries and Moment.of(self.queries), None)
         spectra = [Spectrum.of(*each, allotted.TRUST) for each in zip(moments, metrics, strict=True)]
-        importance, weights = [x.chunk_importance.cpu().numpy() for x in spectra], self._weights(pair, moments, seen)
+        importance, weights = [x.chunk_importance.cpu().numpy() for x in spectra], self._weights(pair, moments)
         both = [
             _widths(job, [x[index] for x in importance], None if weights is None else weights[index])
             for index, job in enumerate(self.jobs)
@@ -143,9 +151,9 @@ class Fitting:
             frames = _frame(job, Fit(None, keys)), _frame(job, Fit(centre[index], values))
             yield Segment(frames, page_rows=tuple(allotted.page_rows(own[index]) for own in widths))
 
-    def segments(self, seen: Observation | None) -> list[Segment[Block]]:
+    def segments(self) -> list[Segment[Block]]:
         if self.layer.geometry.is_allotted:
-            return list(self._allotted(seen))
+            return list(self._allotted())
         return [Segment(frames) for frames in zip(*map(self._at_stated_widths, (KEYS, VALUES)), strict=True)]
 
 

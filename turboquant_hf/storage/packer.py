@@ -45,7 +45,7 @@ class Packer(Batch):
         log, before = self.tails.parts.log, self.length - (self.seen.tokens if self.seen else 0)
         if not self.seen:
             return queries.logged(log, before, most) if log.shape[2] else None
-        own = self.seen.sample([job.place for job in self.jobs], most, spread)
+        own = self.seen.sample([job.observed for job in self.jobs], most, spread)
         missing = log.shape[2] if spread else min(most - own.valid.shape[1], log.shape[2])
         return queries.joined(queries.logged(log, before, missing), own) if missing > 0 and before else own
 
@@ -142,7 +142,7 @@ class Packer(Batch):
         for own in _slices(kinds, batch_size(self.jobs[0], words)):
             if plans[own.start].refits:
                 shown = is_real[own], is_typical[own], sample and sample.rows(own)
-                yield from fitting.Fitting(self.jobs[own], self.tails.rows(own), *shown).segments(self.seen)
+                yield from fitting.Fitting(self.jobs[own], self.tails.rows(own), *shown, self.seen).segments()
             else:
                 yield from (job.row.history.segment for job in self.jobs[own])
 
@@ -217,7 +217,8 @@ def _likeness(job: Job) -> Hashable:
 
 def pack(layers: Sequence[Sequences], seen: Observation | None = None) -> None:
     """Pack every row that is due. The host waits once for each device, unless a row is refitted or has blank pages."""
-    jobs = [Job(layer, *each) for layer in layers for each in enumerate(layer.lengths)]
+    rows = ((layer, *each) for layer in layers for each in enumerate(layer.lengths))
+    jobs = [Job(*row, index) for index, row in enumerate(rows)]
     waiting: dict[torch.device, list[tuple[Packer, Tensor]]] = defaultdict(list)
     for alike in batches((job for job in jobs if job.length >= job.layer.packing_length(job.row)), _likeness):
         packer = Packer(alike, seen)

@@ -1,7 +1,9 @@
 """What happens between steps: packing, eviction and making room, for all the layers that are due at once."""
 
 import warnings
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -13,9 +15,13 @@ from turboquant_hf.policy.queries import Observation
 from turboquant_hf.storage.batches import Batch, Job, batches
 from turboquant_hf.storage.packer import pack
 from turboquant_hf.storage.pool import bookkeeping
+from turboquant_hf.storage.rows import Row
 from turboquant_hf.storage.sequences import Sequences
 from turboquant_hf.storage.settings import Settings
 from turboquant_hf.storage.tails import Tails, TailShape
+
+# Of a prompt's tokens and queries, in layers that wait to be packed together. A GPU gains most from fewer launches.
+_WAITING_BYTES = {False: 2**24, True: 2**27}
 
 
 def _wanted(job: Job, tokens: int) -> tuple[TailShape, tuple[int, ...]]:
@@ -72,49 +78,65 @@ def upkeep(layers: Sequence[Sequences], tokens: int | Sequence[int] = 0) -> None
         Sequences.all_changed(layers)
 
 
-def _mark(layer: Sequences, seen: Observation) -> None:
-    if seen.marks is not None:
-        for row, marks in zip(layer.rows, seen.marks.expand(len(layer.rows), -1).split(1), strict=True):
-            count = min(marks.shape[1], layer.length - row.history.end)
-            Tails.of([row.tail], layer.length).marks(layer.length - count, layer.length).clamp_(min=marks[:, -count:])
+def _mark(rows: Sequence[Row], length: int, marks: Tensor) -> None:
+    for row, own in zip(rows, marks.expand(len(rows), -1).split(1), strict=True):
+        count = min(own.shape[1], length - row.history.end)
+        Tails.of([row.tail], length).marks(length - count, length).clamp_(min=own[:, -count:])
 
 
-def _log(layer: Sequences, seen: Observation) -> None:
+def _log(rows: Sequence[Row], length: int, seen: Observation) -> None:
     """What kernels do for a step."""
-    if seen.queries is None:
-        return
-    ordinals, vectors = seen.logged(layer.length, max(row.tail.shape.log_size for row in layer.rows))
-    for row, own in zip(layer.rows, vectors.split(1), strict=True):
+    ordinals, vectors = seen.logged(length, max(row.tail.shape.log_size for row in rows))
+    slots = cache(lambda size: ordinals[-size:] % size)
+    for row, own in zip(rows, vectors.split(1), strict=True):
         if size := row.tail.shape.log_size:
-            row.tail.parts.log.index_copy_(2, ordinals[-size:] % size, own[:, :, -size:])
+            row.tail.parts.log.index_copy_(2, slots(size), own[:, :, -size:])
 
 
-def finish(layer: Sequences, seen: Observation) -> None:
-    """End a lockstep prompt. Its layer is packed at once, while the queries are at hand, which keeps the peak low."""
-    with bookkeeping(layer.device):
-        if layer.geometry.layouts:
-            _mark(layer, seen)
+def _finish_alike(layers: Sequence[Sequences], seen: Observation) -> None:
+    def rows() -> list[Row]:
+        return [row for layer in layers for row in layer.rows]
+
+    first = layers[0]
+    if first.geometry.layouts and seen.marks is not None:
+        _mark(rows(), first.length, seen.marks)
+    for layer in layers:
         if layer.settings.max_length and not layer.fixed:
             layer.adopt_fixed(layer.fix(len(layer.rows), layer.pool))
-        if layer.needs_upkeep(0) or layer.fixed:
-            try:
-                pack([layer], seen)
-                _tidy([layer], 0)
-            # Raising here would leave this layer ahead of those after it.
-            except (MemoryError, torch.OutOfMemoryError):
-                warnings.warn(
-                    "ran out of memory while packing, so a layer stays exact until its next call", stacklevel=1
-                )
-            finally:
-                layer.changed()
-        _log(layer, seen)
+    if due := [layer for layer in layers if layer.needs_upkeep(0) or layer.fixed]:
+        try:
+            pack(layers, seen)
+            _tidy(due, 0)
+        # Raising here would leave these layers ahead of those after them.
+        except (MemoryError, torch.OutOfMemoryError):
+            warnings.warn("ran out of memory while packing, so a layer stays exact until its next call", stacklevel=1)
+        finally:
+            Sequences.all_changed(due)
+    if seen.queries is not None:
+        _log(rows(), first.length, seen)
+
+
+def finish(prompts: Mapping[Sequences, Observation]) -> None:
+    """End a lockstep prompt in some layers. They are packed now, while its queries are at hand."""
+    alike = defaultdict(list)
+    for layer, seen in prompts.items():
+        alike[layer.device, layer.length, len(layer.rows), layer.forms, seen.likeness].append(layer)
+    for layers in alike.values():
+        with bookkeeping(layers[0].device):
+            _finish_alike(layers, Observation.joined([prompts[layer] for layer in layers], len(layers[0].rows)))
+
+
+def most_at_once(layer: Sequences, seen: Observation) -> int:
+    """The layers like this one that may stay dense, with their queries, so as to be packed together."""
+    dense = sum(row.tail.block.nbytes for row in layer.rows) + (0 if seen.queries is None else seen.queries.nbytes)
+    return _WAITING_BYTES[layer.backend.IS_ASYNCHRONOUS] // max(dense, 1)
 
 
 def take_prompt(layer: Sequences, keys: Tensor, values: Tensor) -> None:
     """A whole call that shows no queries."""
     upkeep([layer], keys.shape[2])
     layer.append(keys, values)
-    finish(layer, Observation(keys.shape[2]))
+    finish({layer: Observation(keys.shape[2])})
 
 
 def filled(settings: Settings, keys: Tensor, values: Tensor) -> Sequences:

@@ -29,7 +29,7 @@ def take_block(layer: Sequences, query: Tensor, keys: Tensor, values: Tensor, ma
     queries = Queries(query, tokens, origin, size, manner.scale, mask, softcap=manner.softcap, sinks=manner.sinks)
     out, _ = attention.attend(layer.backend, layer.call_tables(tokens), queries)
     marks = query.new_full((1, tokens), SEEN, dtype=torch.int16)
-    finish(layer, Observation(tokens, query.unflatten(1, (layer.forms[KEYS].heads, -1)), manner.scale, marks))
+    finish({layer: Observation(tokens, query.unflatten(1, (layer.forms[KEYS].heads, -1)), manner.scale, marks)})
     return out
 
 
