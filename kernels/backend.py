@@ -76,7 +76,10 @@ class Backend(Protocol):
         """Scaled levels, [tokens, columns] float32."""
 
     def score(self, layout: Layout, slabs: Sequence[Tensor], count: int, coded: Tensor) -> Tensor:
-        """Products of the first `count` scaled levels with queries [n, columns]: [n, count]."""
+        """Products of the first `count` scaled levels with queries [n, columns]: [n, count].
+
+        For polar's signs, a query repeats its coordinates.
+        """
 
     def accumulate(self, layout: Layout, slabs: Sequence[Tensor], weights: Tensor) -> Tensor:
         """Sums of the scaled levels under weights [n, count]: [n, columns]."""

@@ -43,6 +43,11 @@ class Decoder(Emitter):
                 for bits in self.widths(index, range(least, MAX_BITS + 1)):
                     yield Chunk(replace(group, bits=bits), self.planned(index, ROW), column)
 
+    def signs_of(self, chunk: Chunk) -> Chunk:
+        """The sketch's chunk for the same coordinates."""
+        signs, index = self.layout.groups[-1], self.ir.udiv(chunk.column, I64(CHUNK))
+        return Chunk(signs, self.ir.add(index, I64(signs.row)), self.ir.add(chunk.column, I64(signs.column)))
+
     def _words(self, rows: Value, offset: int) -> Value:
         return self.ir.zext(self.load(rows, offset), self.constant(0).type)
 

@@ -1,5 +1,6 @@
 """Loops over a page in floats, for any layout on any CPU."""
 
+from functools import reduce
 from itertools import product
 
 from llvmlite import ir
@@ -12,19 +13,27 @@ from turboquant_hf.kernels.cpu.jit import routine
 
 @routine
 def score_page(layout: Layout, rows: int, lanes: int) -> ir.Module:
-    """result[row * n + token] += sum over columns of operand[row, column] * scaled level."""
-    emit = Decoder(layout, lanes)
+    """result[row * n + token] += sum over columns of operand[row, column] * scaled level.
+
+    Polar's signs have their coordinates' scale and operand, so they are added to those levels first.
+    """
+    emit, has_signs = Decoder(layout, lanes), layout.sketch and not layout.has_projection
     tokens = range(0, emit.together(max(rows, 4)) * lanes, lanes)
     with emit.loop(PAGE // tokens.stop) as block:
         first = emit.ir.mul(block, I64(tokens.stop))
         ahead, result = emit.at(emit.ahead, first), emit.at(emit.result, first)
         for scale_row, groups in layout.by_scale:
             sums = {(row, token): emit.variable() for row in range(rows) for token in tokens}
-            for chunk in emit.chunks(groups):
-                for word_row, token in product(range(chunk.group.bits), range(0, tokens.stop, CACHE_LINE_WORDS)):
-                    emit.prefetch(emit.at(ahead, chunk.row, PAGE), word_row * PAGE + token)
+            for chunk in emit.chunks(layout.index_groups if has_signs else groups):
+                parts = [chunk, emit.signs_of(chunk)] if has_signs else [chunk]
+                for part, token in product(parts, range(0, tokens.stop, CACHE_LINE_WORDS)):
+                    for word_row in range(part.group.bits):
+                        emit.prefetch(emit.at(ahead, part.row, PAGE), word_row * PAGE + token)
                 for coordinate in range(CHUNK):
-                    levels = {token: emit.level(chunk, coordinate, first, token) for token in tokens}
+                    levels = {
+                        token: reduce(emit.ir.fadd, (emit.level(part, coordinate, first, token) for part in parts))
+                        for token in tokens
+                    }
                     for row in range(rows):
                         query = emit.splat(emit.at(emit.operand, chunk.column), row * layout.columns + coordinate)
                         for token in tokens:
