@@ -31,7 +31,9 @@ def test_layers_get_what_each_would_alone(monkeypatch, options):
         allow(monkeypatch, nbytes)
         logits = feed(model, tokens, cache := TurboQuantCache(model.config, **options), sizes, mask)
         held = [row for layer in cache.layers for row in layer.sequences.rows]
-        found.append((logits, [x.tally for x in held], [[each.budget for each in segments(x)] for x in held]))
+        found.append(
+            (logits, [x.tally for x in held], [[each.budget for each in segments(x)] for x in held], cache.nbytes)
+        )
     (alone, *before), (together, *after) = found
     assert before == after and max(map(len, after[1])) > 1
     exact = feed(model, tokens, DynamicCache(), sizes, mask)
@@ -42,8 +44,9 @@ def test_each_layer_is_packed_for_its_own_queries():
     cache, keys = TurboQuantCache(tiny_config(num_hidden_layers=3)), randn(2, 2, 600, 32)
     sought = torch.arange(6, device=keys.device).view(3, 2) * 50 + 100
     queries = [3 * keys[[0, 1], :, own][:, :, None].expand_as(keys) for own in sought]
+    buffer = torch.empty_like(keys)
     for layer, query in enumerate(queries):
-        attend(cache, keys, keys, query, layer=layer)
+        attend(cache, keys, keys, buffer.copy_(query), layer=layer)
     for layer, own, query in zip(cache.layers, sought, queries, strict=True):
         for row, position, vectors in zip(layer.sequences.rows, own, query, strict=True):
             assert (row.tail.parts.pins == position).any(2).all()
@@ -70,6 +73,39 @@ def test_a_layer_whose_followers_never_run_is_packed_by_its_next_call(copied):
     assert packed_layers(left) == [False, False]
     assert error(attend(left, new, new), attend(whole, new, new)) < 0.02
     assert packed_layers(left) == [True, False] and rows(left)[0].tally == rows(whole)[0].tally
+
+
+def test_chunks_of_a_preallocated_cache_crowd_no_page_out_of_its_reserve():
+    model = tiny_model(num_hidden_layers=6, head_dim=64)
+    cache = TurboQuantCache(model.config, "quality", max_cache_len=4096)
+    feed(model, random_tokens(1, 3840), cache, [256] * 15)
+    slabs = {run.codes[0].slab for layer in range(6) for run in rows(cache, layer)[0].history.runs}
+    assert slabs <= {layer.sequences.pool.reserve for layer in cache.layers}
+
+
+def test_a_decoder_that_is_shallower_than_its_config_is_packed():
+    model = tiny_model("bart", encoder_layers=6, decoder_layers=2, num_hidden_layers="omit", head_dim="omit")
+    feed(model, random_tokens(1, 600), cache := TurboQuantCache(model.config), [600])
+    assert packed_layers(cache)[:2] == [True, True]
+
+
+def test_a_layer_that_is_filled_by_hand_ends_the_wait():
+    cache, keys = TurboQuantCache(tiny_config()), randn(1, 2, 600, 32)
+    attend(cache, keys, keys)
+    cache.update(keys, keys, 1)
+    assert packed_layers(cache) == [True, True]
+
+
+def test_layers_that_do_not_fit_in_memory_together_are_packed_alone(monkeypatch):
+    def only_one(alike, rows):
+        if len(alike) > 1:
+            raise torch.OutOfMemoryError
+        return alike[0]
+
+    monkeypatch.setattr(upkeep.Observation, "joined", only_one)
+    model = tiny_model()
+    feed(model, random_tokens(1, 600), cache := TurboQuantCache(model.config), [600])
+    assert packed_layers(cache) == [True, True] and rows(cache)[0].tail.parts.log.any()
 
 
 def test_a_waiting_layer_that_is_assigned_to_keeps_its_queries():

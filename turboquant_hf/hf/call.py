@@ -275,4 +275,5 @@ class Prompt(Call):
     def __del__(self) -> None:
         """Once the stand-ins are dropped no attention can come, as when a cache is filled by hand."""
         if self.is_open and not sys.is_finalizing():
-            self.layer.settle()
+            for layer in (*(peer for peer in self.peers if getattr(peer, "is_waiting", False)), self.layer):
+                layer.settle()

@@ -228,20 +228,25 @@ class PackedLayer(CacheLayerMixin):
     def finish(self, seen: Observation, peers: Sequence[Any] = ()) -> None:
         """End a call: pack, evict and offload.
 
-        Packing takes hundreds of operations, whatever their size. So a short prompt's waits for the next `peers`.
+        Packing takes hundreds of operations, whatever their size. So a short prompt's waits for the next `peers`,
+        unless it would fill the reserve that their pages need.
         """
         assert self.sequences
-        self.open_call, self.is_waiting = seen, True
-        layers = [x for i, x in enumerate(peers) if isinstance(x, PackedLayer) and i not in self.model.cross_layers]
-        waiting = [x for x in layers if x.is_waiting and x is not self] + [self]
-        if self in layers[:-1] and len(waiting) < most_at_once(self.sequences, seen):
+        own = (x for index, x in enumerate(peers[: self.model.depth]) if index not in self.model.cross_layers)
+        layers = [x for x in own if isinstance(x, PackedLayer)]
+        waiting = [x for x in layers if x.is_waiting]
+        if self in layers[:-1] and not self.sequences.fixed and len(waiting) + 1 < most_at_once(self.sequences, seen):
+            queries = None if seen.queries is None else seen.queries.clone()  # the model may reuse their buffer
+            self.open_call, self.is_waiting = seen._replace(queries=queries), True
             return
+        self.open_call, waiting = seen, [*waiting, self]
         prompts = {x.sequences: x.open_call for x in waiting if x.sequences and x.open_call}
         for layer in waiting:
             layer.open_call, layer.is_waiting = None, False
         finish(prompts)
-        if self.offloads:
-            self.offload()
+        for layer in waiting:
+            if layer.offloads:
+                layer.offload()
 
     def catch_up(self) -> None:
         if self.is_replayed and self.sequences and not replay.is_capturing(self.sequences):

@@ -60,6 +60,7 @@ class ModelFacts:
             text = copy.copy(text)
             text.num_hidden_layers = depth
         self.decoder = text
+        self.depth: int | None = own  # if not all of the cache's layers may run
         self.fields: dict[str, Any] = text.to_dict()
         self.fields |= {alias: self.fields[name] for alias, name in text.attribute_map.items() if name in self.fields}
         # A hub model has a name that means the same everywhere; a folder's name does not.

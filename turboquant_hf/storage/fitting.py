@@ -17,6 +17,7 @@ from turboquant_hf.format.moments import Moment, Sample, covariance, keep, mean,
 from turboquant_hf.kernels import reference
 from turboquant_hf.policy import allotting, queries, refitting, sensitivity
 from turboquant_hf.policy.queries import Observation
+from turboquant_hf.policy.schedule import STEP_TOKENS
 from turboquant_hf.policy.visibility import is_same, or_all
 from turboquant_hf.storage.batches import Job
 from turboquant_hf.storage.history import RUN_PAGES, Frame, Segment
@@ -78,7 +79,7 @@ class Fitting:
         both = [pad(x, (0, 0, self.start - self.first, 0)) for x in waiting]
         lengths = torch.full((1, 1), self.start, device=self.layer.device)
         # For so few tokens, a kernel would not repay its compilation in mid-generation.
-        reader = self.layer.backend if self.seen else reference
+        reader = self.layer.backend if self.seen and self.seen.tokens > STEP_TOKENS else reference
         for index, job in enumerate(self.jobs):
             tables = job.layer.tables_for([job.row._replace(history=job.row.history.since(self.first))], lengths)
             for side, out in zip(sides, both, strict=True):

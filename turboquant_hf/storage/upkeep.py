@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cache
 
 import torch
@@ -15,7 +15,6 @@ from turboquant_hf.policy.queries import Observation
 from turboquant_hf.storage.batches import Batch, Job, batches
 from turboquant_hf.storage.packer import pack
 from turboquant_hf.storage.pool import bookkeeping
-from turboquant_hf.storage.rows import Row
 from turboquant_hf.storage.sequences import Sequences
 from turboquant_hf.storage.settings import Settings
 from turboquant_hf.storage.tails import Tails, TailShape
@@ -78,52 +77,59 @@ def upkeep(layers: Sequence[Sequences], tokens: int | Sequence[int] = 0) -> None
         Sequences.all_changed(layers)
 
 
-def _mark(rows: Sequence[Row], length: int, marks: Tensor) -> None:
-    for row, own in zip(rows, marks.expand(len(rows), -1).split(1), strict=True):
-        count = min(own.shape[1], length - row.history.end)
-        Tails.of([row.tail], length).marks(length - count, length).clamp_(min=own[:, -count:])
+def _mark(layer: Sequences, marks: Tensor) -> None:
+    for row, own in zip(layer.rows, marks.expand(len(layer.rows), -1).split(1), strict=True):
+        count = min(own.shape[1], layer.length - row.history.end)
+        Tails.of([row.tail], layer.length).marks(layer.length - count, layer.length).clamp_(min=own[:, -count:])
 
 
-def _log(rows: Sequence[Row], length: int, seen: Observation) -> None:
+def _log(layers: Sequence[Sequences], seen: Observation) -> None:
     """What kernels do for a step."""
-    ordinals, vectors = seen.logged(length, max(row.tail.shape.log_size for row in rows))
+    if seen.queries is None:
+        return
+    tails = [row.tail for layer in layers for row in layer.rows]
+    ordinals, vectors = seen.logged(layers[0].length, max(tail.shape.log_size for tail in tails))
     slots = cache(lambda size: ordinals[-size:] % size)
-    for row, own in zip(rows, vectors.split(1), strict=True):
-        if size := row.tail.shape.log_size:
-            row.tail.parts.log.index_copy_(2, slots(size), own[:, :, -size:])
+    for tail, own in zip(tails, vectors.split(1), strict=True):
+        if size := tail.shape.log_size:
+            tail.parts.log.index_copy_(2, slots(size), own[:, :, -size:])
 
 
-def _finish_alike(layers: Sequence[Sequences], seen: Observation) -> None:
-    def rows() -> list[Row]:
-        return [row for layer in layers for row in layer.rows]
+def _pack_prompt(layers: Sequence[Sequences], observations: Sequence[Observation]) -> Observation | None:
+    """Returns them joined, or None if memory ran out. Raising would leave these layers ahead of those after them."""
+    due = [layer for layer in layers if layer.needs_upkeep(0) or layer.fixed]
+    try:
+        pack(layers, seen := Observation.joined(observations, len(layers[0].rows)))
+        _tidy(due, 0)
+        return seen
+    except (MemoryError, torch.OutOfMemoryError):
+        return None
+    finally:
+        Sequences.all_changed(due)
 
-    first = layers[0]
-    if first.geometry.layouts and seen.marks is not None:
-        _mark(rows(), first.length, seen.marks)
-    for layer in layers:
+
+def _finish_alike(prompts: Mapping[Sequences, Observation]) -> None:
+    for layer, seen in prompts.items():
+        if layer.geometry.layouts and seen.marks is not None:
+            _mark(layer, seen.marks)
         if layer.settings.max_length and not layer.fixed:
             layer.adopt_fixed(layer.fix(len(layer.rows), layer.pool))
-    if due := [layer for layer in layers if layer.needs_upkeep(0) or layer.fixed]:
-        try:
-            pack(layers, seen)
-            _tidy(due, 0)
-        # Raising here would leave these layers ahead of those after them.
-        except (MemoryError, torch.OutOfMemoryError):
+    if joined := _pack_prompt([*prompts], [*prompts.values()]):
+        return _log([*prompts], joined)
+    for layer, seen in prompts.items():
+        if len(prompts) == 1 or not _pack_prompt([layer], [seen]):
             warnings.warn("ran out of memory while packing, so a layer stays exact until its next call", stacklevel=1)
-        finally:
-            Sequences.all_changed(due)
-    if seen.queries is not None:
-        _log(rows(), first.length, seen)
+        _log([layer], seen)
 
 
 def finish(prompts: Mapping[Sequences, Observation]) -> None:
     """End a lockstep prompt in some layers. They are packed now, while its queries are at hand."""
-    alike = defaultdict(list)
+    alike: dict[Hashable, dict[Sequences, Observation]] = defaultdict(dict)
     for layer, seen in prompts.items():
-        alike[layer.device, layer.length, len(layer.rows), layer.forms, seen.likeness].append(layer)
-    for layers in alike.values():
-        with bookkeeping(layers[0].device):
-            _finish_alike(layers, Observation.joined([prompts[layer] for layer in layers], len(layers[0].rows)))
+        alike[layer.device, layer.length, len(layer.rows), layer.forms, seen.likeness][layer] = seen
+    for group in alike.values():
+        with bookkeeping(next(iter(group)).device):
+            _finish_alike(group)
 
 
 def most_at_once(layer: Sequences, seen: Observation) -> int:
