@@ -71,6 +71,18 @@ def test_products_of_bytes_at_every_width(use, form, name, group):
     CPU.close(logits_of(layer, query), query.double() @ keys.mT, tolerance=4e-3)
 
 
+@needs_avx2
+@pytest.mark.parametrize(
+    ("name", "queries", "block", "tolerance"), [("six-bits", 11, 6, 4e-3), ("paper-2.5", 5, 5, 1e-2)]
+)
+def test_avx2_takes_up_to_six_queries_at_once(use, name, queries, block, tolerance):
+    use("avx2")
+    layer, query = CPU.layer(*LAYOUTS[name]), CPU.randn(2, 2, queries, LAYOUTS[name][1])
+    with mock.patch.object(CPU.kernels, "_routines", wraps=CPU.kernels._routines) as routines:
+        CPU.check_attention(layer, query, CPU.randn(2, 1, queries, layer.length) > -1, tolerance=tolerance)
+    assert routines.call_args.args[1] == block
+
+
 @pytest.mark.parametrize("form", BYTE_FORMS)
 @pytest.mark.parametrize("name", ["stated-128", "qjl-fitted", "paper-2.5"])
 def test_stated_widths_in_bytes(use, form, name):

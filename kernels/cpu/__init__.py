@@ -93,10 +93,11 @@ def _block(queries: int, most: int = _MOST_QUERIES) -> int:
 
 
 @cache
-def _most_queries(geometry: Geometry, lanes: int) -> int:
-    """Angles cost more to decode than the loads that a larger block adds."""
-    is_polar = geometry.layouts and not any(layout.method.is_scalar for layout in geometry.layouts)
-    return min(2 * _MOST_QUERIES, lanes) if is_polar else _MOST_QUERIES
+def _most_queries(geometry: Geometry, form: Form) -> int:
+    """Angles cost more to decode than the loads that a larger block adds. AVX2's 16-bit sums have registers for six."""
+    if geometry.layouts and not any(layout.method.is_scalar for layout in geometry.layouts):
+        return min(2 * _MOST_QUERIES, form.lanes)
+    return 6 if form == Form(8, 2) and all(_takes_bytes(x, form) for x in geometry.layouts) else _MOST_QUERIES
 
 
 def _tokens(x: Tensor) -> bytes:
@@ -167,7 +168,7 @@ def _run(mode: int, tables: Tables, queries: Queries) -> Tensor:
     if mode == calls.WEIGHTED_SUM:  # Weights that a model hands in may be negative.
         heads, form = values.heads, Form(form.lanes)
     asked = max(query_heads // heads * (count if starts is None else tokens), 1)
-    block = _block(asked, _most_queries(geometry, form.lanes))
+    block = _block(asked, _most_queries(geometry, form))
     call = calls.Call(
         mode=mode,
         table=tables.table.data_ptr(),

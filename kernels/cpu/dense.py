@@ -72,7 +72,7 @@ def _sum(
 def sums(dtype: torch.dtype, width: int, rows: int, lanes: int) -> ir.Module:
     """result[row] = sum of operand[row, i] * source[i], for i < n where that weight is not zero."""
     emit, pieces = Emitter(lanes, STORED[dtype]), _pieces(width, lanes)
-    for first in range(0, len(pieces), step := emit.accumulators // rows):
+    for first in range(0, len(pieces), step := max(emit.accumulators // rows, 2)):
         own = (emit, dtype, width, range(rows), pieces[first : first + step])
         # Only a source that is not finite makes the zeros matter.
         with emit.ir.if_then(_sum(*own, skips_zeros=False), likely=False):

@@ -13,8 +13,8 @@ from turboquant_hf.kernels.cpu.integers import HALF, Bytes
 from turboquant_hf.kernels.cpu.jit import routine
 
 # The operand of `score_page` is a list of passes, which `rounding.passes_of` writes. Each starts with these 32-bit
-# fields, then has a vector of the query's bytes for each chunk, step and row.
-FIRST_CHUNK, CHUNKS, UNITS, BIASES, HEADER = 0, 1, 4, 8, 16
+# fields, which have room for seven rows, then has a vector of the query's bytes for each chunk, step and row.
+FIRST_CHUNK, CHUNKS, UNITS, BIASES, HEADER = 0, 1, 2, 9, 16
 
 
 class _Keys(Bytes):
