@@ -38,6 +38,7 @@ def test_layers_get_what_each_would_alone(monkeypatch, options):
     assert before == after and max(map(len, after[1])) > 1
     exact = feed(model, tokens, DynamicCache(), sizes, mask)
     assert kl(exact, together) == pytest.approx(kl(exact, alone), rel=0.1)
+    assert kl(exact, together) < 0.03  # Pages of zeros give 0.25.
 
 
 def test_each_layer_is_packed_for_its_own_queries():

@@ -10,6 +10,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from turboquant_hf.format.layout import KEYS, VALUES
 from turboquant_hf.format.notes import SEEN
+from turboquant_hf.hf import waiting
 from turboquant_hf.hf.lazy import Manner
 from turboquant_hf.kernels.tables import Queries, Tables
 from turboquant_hf.policy.queries import Observation
@@ -275,5 +276,5 @@ class Prompt(Call):
     def __del__(self) -> None:
         """Once the stand-ins are dropped no attention can come, as when a cache is filled by hand."""
         if self.is_open and not sys.is_finalizing():
-            for layer in (*(peer for peer in self.peers if getattr(peer, "is_waiting", False)), self.layer):
+            for layer in (*waiting.among(self.peers), self.layer):
                 layer.settle()

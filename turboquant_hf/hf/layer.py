@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionAndFullAttentionLayer, LinearAttentionLayer
 
 from turboquant_hf.format.layout import KEYS, VALUES
-from turboquant_hf.hf import compiled, replay, surgery
+from turboquant_hf.hf import compiled, replay, surgery, waiting
 from turboquant_hf.hf.call import Call, Prompt, Step
 from turboquant_hf.hf.lazy import LazyTensor
 from turboquant_hf.hf.model import ModelFacts
@@ -24,7 +24,7 @@ from turboquant_hf.storage import attention
 from turboquant_hf.storage.pool import Commons, bookkeeping
 from turboquant_hf.storage.sequences import Sequences
 from turboquant_hf.storage.settings import Settings
-from turboquant_hf.storage.upkeep import finish, most_at_once, upkeep
+from turboquant_hf.storage.upkeep import upkeep
 
 _CPU = torch.device("cpu")
 
@@ -226,27 +226,13 @@ class PackedLayer(CacheLayerMixin):
         )
 
     def finish(self, seen: Observation, peers: Sequence[Any] = ()) -> None:
-        """End a call: pack, evict and offload.
-
-        Packing takes hundreds of operations, whatever their size. So a short prompt's waits for the next `peers`,
-        unless it would fill the reserve that their pages need.
-        """
-        assert self.sequences
-        own = (x for index, x in enumerate(peers[: self.model.depth]) if index not in self.model.cross_layers)
-        layers = [x for x in own if isinstance(x, PackedLayer)]
-        waiting = [x for x in layers if x.is_waiting]
-        if self in layers[:-1] and not self.sequences.fixed and len(waiting) + 1 < most_at_once(self.sequences, seen):
+        """End a call: pack, evict and offload, now or with the next `peers`."""
+        if waiting.may_wait(self, seen, peers):
             queries = None if seen.queries is None else seen.queries.clone()  # the model may reuse their buffer
             self.open_call, self.is_waiting = seen._replace(queries=queries), True
-            return
-        self.open_call, waiting = seen, [*waiting, self]
-        prompts = {x.sequences: x.open_call for x in waiting if x.sequences and x.open_call}
-        for layer in waiting:
-            layer.open_call, layer.is_waiting = None, False
-        finish(prompts)
-        for layer in waiting:
-            if layer.offloads:
-                layer.offload()
+        else:
+            self.open_call = seen
+            waiting.finish([*waiting.among(peers), self])
 
     def catch_up(self) -> None:
         if self.is_replayed and self.sequences and not replay.is_capturing(self.sequences):

@@ -3,7 +3,6 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -89,10 +88,9 @@ def _log(layers: Sequence[Sequences], seen: Observation) -> None:
         return
     tails = [row.tail for layer in layers for row in layer.rows]
     ordinals, vectors = seen.logged(layers[0].length, max(tail.shape.log_size for tail in tails))
-    slots = cache(lambda size: ordinals[-size:] % size)
     for tail, own in zip(tails, vectors.split(1), strict=True):
         if size := tail.shape.log_size:
-            tail.parts.log.index_copy_(2, slots(size), own[:, :, -size:])
+            tail.parts.log.index_copy_(2, ordinals[-size:] % size, own[:, :, -size:])
 
 
 def _pack_prompt(layers: Sequence[Sequences], observations: Sequence[Observation]) -> Observation | None:
