@@ -11,6 +11,7 @@ from transformers import DynamicCache
 from turboquant_hf import TurboQuantCache
 from turboquant_hf.eval.null_cuda import Operations
 from turboquant_hf.storage import upkeep
+from turboquant_hf.storage.pool import Commons
 
 
 def allow(monkeypatch, nbytes):
@@ -76,7 +77,11 @@ def test_a_layer_whose_followers_never_run_is_packed_by_its_next_call(copied):
     assert packed_layers(left) == [True, False] and rows(left)[0].tally == rows(whole)[0].tally
 
 
-def test_chunks_of_a_preallocated_cache_crowd_no_page_out_of_its_reserve():
+@pytest.mark.parametrize("order", [(0, 1, 2, 3, 4, 5), (3, 0, 1, 5, 2, 4)])
+def test_chunks_of_a_preallocated_cache_crowd_no_page_out_of_its_reserve(order, monkeypatch):
+    """Whichever reserve lends first. In the second order, borrowing tails would leave a page no hole."""
+    beside = Commons.beside
+    monkeypatch.setattr(Commons, "beside", lambda *x: (r for i in order for r in [*beside(*x)][i : i + 1]))
     model = tiny_model(num_hidden_layers=6, head_dim=64)
     cache = TurboQuantCache(model.config, "quality", max_cache_len=4096)
     feed(model, random_tokens(1, 3840), cache, [256] * 15)

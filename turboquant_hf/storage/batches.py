@@ -60,7 +60,7 @@ class Batch:
         blocks = [
             job.row.tail.block
             if shape == old.shape and job.layer.may_overwrite_tails()
-            else job.layer.pool.allocate([shape.spec], is_brief)[0]
+            else job.layer.pool.tail(shape.spec, is_brief)
             for job in jobs
         ]
         is_direct = len(jobs) == 1 and blocks[0] is not jobs[0].row.tail.block

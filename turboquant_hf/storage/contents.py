@@ -46,7 +46,7 @@ def contents_of(
 def rows_of(contents: Sequence[Contents], pool: PagePool, shape_for: Callable[[Contents], TailShape]) -> list[Row]:
     def tail(row: Contents) -> Tail:
         shape = shape_for(row)
-        new = Tail(pool.allocate([shape.spec])[0], shape, row.starts)
+        new = Tail(pool.tail(shape.spec), shape, row.starts)
         new.block.tensor.zero_()
         for room, part in zip(new.parts, row.parts, strict=True):
             room[0][tuple(map(slice, part.shape))] = part

@@ -49,7 +49,7 @@ def into_pages(row: Row, pool: PagePool, length: int, old_length: int) -> Row:
     end = length // PAGE * PAGE if cut.segment.is_blank else length
     shape = shape if end else shape._replace(pins=0)
     starts = tuple(end if form.packs else start for form, start in zip(shape.forms, row.tail.starts, strict=True))
-    tail = Tail(pool.allocate([shape.spec])[0], shape, starts)
+    tail = Tail(pool.tail(shape.spec), shape, starts)
     new = Tails.of([tail], length)
     new.clear_notes()
     new.take_recent(old)

@@ -72,7 +72,7 @@ class Sizes(NamedTuple):
         pool.reserve = Reserve(self._reserve(backend) if reserves or not backend.FOLLOWS_ADDRESSES else 1, pool.device)
         if backend.FOLLOWS_ADDRESSES:
             pool.commons = commons
-            commons.reserves.add(pool.reserve)
+            commons.reserves[pool.reserve] = None
         backend.prepare(self.geometry, pool.device)
         torch._dynamo.mark_static_address(pool.reserve.words)
         return self._tables(backend, pool.device)

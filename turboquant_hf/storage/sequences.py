@@ -269,7 +269,7 @@ class Sequences:
 
     def _empty_row(self) -> Row:
         shape = TailShape(self.forms)
-        return Row(Tail(self.pool.allocate([shape.spec])[0], shape, (0, 0)))
+        return Row(Tail(self.pool.tail(shape.spec), shape, (0, 0)))
 
     def join(self, count: int) -> None:
         """Add so many empty rows."""
@@ -278,7 +278,7 @@ class Sequences:
 
     def _forked(self, rows: Sequence[Row]) -> list[Row]:
         """Rows with the same pages, and tails of their own."""
-        blocks = [self.pool.allocate([row.tail.shape.spec], is_brief=True)[0] for row in rows]
+        blocks = [self.pool.tail(row.tail.shape.spec, is_brief=True) for row in rows]
         write(blocks, [row.tail.block.tensor for row in rows])
         return [row._replace(tail=row.tail._replace(block=block)) for row, block in zip(rows, blocks, strict=True)]
 
