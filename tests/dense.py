@@ -2,7 +2,6 @@
 
 import torch
 
-from turboquant_hf.format import allotted
 from turboquant_hf.format.allotted import Record
 from turboquant_hf.format.bases import plain_basis
 from turboquant_hf.format.layout import PAGE
@@ -15,8 +14,8 @@ def decode_run(layer, run, side):
     pages = means[:, :, None].double().expand(-1, -1, PAGE, -1)
     if layout.method.is_allotted and not run.segment.is_blank:
         record = Record.of(frame.basis.tensor, layout.padded)
-        words = run.codes[side].tensor[:, 0, allotted.code_rows(record.plan)]
-        pages = pages + allotted.scaled_levels(record.plan, words, torch.float64) @ record.matrix(torch.float64)
+        words = run.codes[side].tensor[:, 0, layout.method.code_rows(record.plan)]
+        pages = pages + layout.method.scaled_levels(record.plan, words, torch.float64) @ record.matrix(torch.float64)
     elif not run.segment.is_blank:
         basis = frame.basis.tensor if frame.basis else plain_basis(layout, layer.geometry.seed, layer.device).matrix
         pages = (

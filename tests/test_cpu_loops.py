@@ -171,7 +171,7 @@ def test_nan_stays_nan_and_in_its_row(use, form, spoilt, name):
     if spoilt == "query":
         query[0] = torch.nan
     else:
-        layer.rows[0].history.runs[0].codes[spoilt == "values"].tensor[0, ..., 50:90] = 0x7FC1
+        layer.rows[0].history.runs[0].codes[spoilt == "values"].tensor[0, ..., 50:90] = 0xFFFC - 2**16  # in both kinds
     out = attention_of(layer, query)
     assert out[0].isnan().all() and out[1].isfinite().all()
 

@@ -6,7 +6,6 @@ from backends import LAYOUTS, encoder_of
 from helpers import error
 
 from turboquant_hf import Recipe
-from turboquant_hf.format import allotted
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES
 from turboquant_hf.kernels import reference
 
@@ -15,8 +14,8 @@ def levels_of(layout, encoder, words):
     """[heads * PAGE, columns], of one page of one row."""
     if encoder.plan is None:
         return reference.unpack(layout, words.flatten(0, 2))
-    rows = words[0, 0, 0, allotted.code_rows(encoder.plan[0])]
-    return allotted.scaled_levels(encoder.plan[0], rows, torch.float32).flatten(0, 1)
+    rows = words[0, 0, 0, layout.method.code_rows(encoder.plan[0])]
+    return layout.method.scaled_levels(encoder.plan[0], rows, torch.float32).flatten(0, 1)
 
 
 @pytest.mark.parametrize("name", [name for name in LAYOUTS if "polar" not in name])  # which the reference encodes

@@ -64,7 +64,8 @@ def _encoding_error(backend: Backend, layer: Sequences, vectors: Tensor) -> floa
         words = kernels.encode(layout, vectors.to(device), means.to(device), encoder)[0, 0].cpu()
         if layout.method.is_allotted:
             record = allotted.Record.of(basis.matrix[0], layout.padded)
-            levels = allotted.scaled_levels(record.plan, words[0, allotted.code_rows(record.plan)], torch.float32)
+            method = allotted.METHODS[KEYS]
+            levels = method.scaled_levels(record.plan, words[0, method.code_rows(record.plan)], torch.float32)
             decoded = levels @ record.matrix(torch.float32)
         else:
             decoded = layout.method.levels(layout, words.mT.contiguous(), torch.float32) @ basis.matrix[0].float()

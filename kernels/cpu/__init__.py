@@ -253,7 +253,8 @@ def quantize(layout: Layout, z: Tensor, encoder: Encoder) -> Tensor:
 
     def pack(source: Tensor, plans: np.ndarray, gain: float) -> None:
         arrays = (source.flatten(0, 1).numpy(), plans, layout.levels, importance)
-        launch(encoding.quantize, *arrays, gain, layout.method.is_allotted, words.flatten(1, 2).numpy())
+        scheme = encoding.Scheme(gain, layout.method.is_allotted, layout.method.has_byte_scales)
+        launch(encoding.quantize, *arrays, scheme, words.flatten(1, 2).numpy())
 
     plans = layout.chunk_plan[None] if encoder.plan is None else encoder.plan.flatten(0, 1).numpy()
     pack(z, plans, 0.0 if layout.unbiased else 1.0)

@@ -132,10 +132,14 @@ class Decoder(Emitter):
         return build.fmul(t, self.fma(size, self.constant(group.gain * step**2), self.constant(group.gain * step)))
 
     def scale_row(self, page: Value, row: int) -> Value:
-        return self.at(page, self.planned(0, SCALE_ROW) if self.layout.method.is_allotted else row, PAGE)
+        if not (method := self.layout.method).is_allotted:
+            return self.at(page, row, PAGE)
+        return self.at(page, self.ir.lshr(self.planned(0, SCALE_ROW), I64(int(method.has_byte_scales))), PAGE)
 
     def scales(self, row: int, first: Value, token: int = 0) -> Value:
         scales = self.scale_row(self.at(self.source, first), row)
+        if self.layout.method.has_byte_scales:
+            return self.byte_scales(scales, token, self.planned(0, SCALE_ROW))
         if self.layout.method.is_scalar:
             return self.floats(scales, token)
         high = self.ir.shl(self._words(scales, PAGE + token), self.constant(16))

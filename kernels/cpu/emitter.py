@@ -17,6 +17,7 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 
+from turboquant_hf.format import byte_scales
 from turboquant_hf.format.allotted import BITS
 from turboquant_hf.kernels.cpu.intrinsics import emit_prefetch
 from turboquant_hf.kernels.cpu.jit import ENTRY
@@ -117,6 +118,14 @@ class Emitter:
         if stored.type.element == I16:
             return self.ir.bitcast(self.ir.shl(self.ir.zext(stored, self.constant(0).type), self.constant(16)), wide)
         return self.ir.sitofp(stored, wide) if stored.type.element == I8 else self.ir.fpext(stored, wide)
+
+    def byte_scales(self, pointer: Value, offset: int, place: Value) -> Value:
+        """Load one byte of each word: the high one if `place` is odd."""
+        build, words = self.ir, self.load(pointer, offset)
+        shift = self.broadcast(build.trunc(build.mul(build.and_(place, I64(1)), I64(8)), I16))
+        own = build.and_(build.lshr(words, shift), words.type(0xFF))
+        halves = build.shl(own, words.type(byte_scales.DROPPED_OF_HALF))
+        return build.fpext(build.bitcast(halves, ir.VectorType(ir.HalfType(), self.lanes)), self.constant(0.0).type)
 
     def prefetch(self, pointer: Value, offset: int) -> None:
         emit_prefetch(self.ir, self.at(pointer, offset))

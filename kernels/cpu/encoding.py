@@ -1,12 +1,36 @@
 """Quantizing and packing on the CPU, in Numba. Tokens are innermost, so every loop vectorises."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from turboquant_hf.format.allotted import BITS
+from turboquant_hf.format.byte_scales import DROPPED_OF_FLOAT, INFINITY, NAN
 from turboquant_hf.format.layout import CHUNK, PAGE
+from turboquant_hf.kernels.cpu.intrinsics import bits_of_float, float_from_bits
 from turboquant_hf.kernels.cpu.jit import kernel
 from turboquant_hf.kernels.cpu.loops import Array, f32, from_bfloat16, take, to_bfloat16
 from turboquant_hf.kernels.cpu.threads import Team, in_parallel
+
+
+class Scheme(NamedTuple):
+    gain: float  # The scale is this times the root mean square, or with 0 the unbiased one.
+    is_even: bool  # whether the levels are evenly spaced
+    has_byte_scales: bool
+
+
+@kernel
+def _coarse(x: float) -> float:
+    """`byte_scales.coarse`."""
+    return float_from_bits(np.int32((bits_of_float(x) + (1 << DROPPED_OF_FLOAT - 1)) & -(1 << DROPPED_OF_FLOAT)))
+
+
+@kernel
+def _to_byte(scale: float) -> int:
+    """`byte_scales.encoded`. Numba has no fp16, whose exponent counts from 2^-15 where float32's does from 2^-127."""
+    if scale < 2.0**-14:
+        return int(scale * 2.0**17 + 0.5)
+    return min((bits_of_float(_coarse(scale)) >> DROPPED_OF_FLOAT) - 112 * 8, INFINITY) if scale == scale else NAN
 
 
 @kernel
@@ -36,14 +60,9 @@ def _round_coordinate(z: Array, inverse: Array, levels: Array, codes: Array, dec
 
 
 @kernel
-def _quantize_page(
-    source: Array, plan: Array, levels: Array, importance: Array, gain: float, is_even: bool, page: Array
-) -> None:
-    """Pack `source`, [tokens, padded], into a page, and leave the residual in its place.
-
-    The scale is the unbiased one where `gain` is 0, and otherwise `gain` times the root mean square.
-    """
-    count, width = source.shape
+def _quantize_page(source: Array, plan: Array, levels: Array, importance: Array, scheme: Scheme, page: Array) -> None:
+    """Pack `source`, [tokens, padded], into a page. With a `gain`, the residual is left in its place."""
+    (count, width), (gain, is_even, has_byte_scales) = source.shape, scheme
     z, decoded = np.ascontiguousarray(source.T), np.empty((width, count), f32)
     codes, stream = np.empty(count, np.int32), np.empty(count, np.int32)
     first = 0
@@ -59,7 +78,7 @@ def _quantize_page(
         inverse = np.empty(count, f32)
         for t in range(count):
             scale[t] = np.sqrt(scale[t] / f32(len(columns)))
-            inverse[t] = f32(1) / max(scale[t], f32(1e-30))
+            inverse[t] = f32(1) / max(_coarse(scale[t]) if has_byte_scales else scale[t], f32(1e-30))
 
         for c in columns:
             bits, row, _, table = plan[c // CHUNK]
@@ -82,8 +101,11 @@ def _quantize_page(
 
         for t in range(count):
             value = scale[t] * f32(gain) if gain else energy[t] / max(overlap[t], f32(1e-30))
-            page[scale_row, t] = rounded = to_bfloat16(value)
-            scale[t] = from_bfloat16(rounded)
+            if has_byte_scales:
+                page[scale_row // 2].view(np.uint8)[2 * t + scale_row % 2] = _to_byte(value)
+            else:
+                page[scale_row, t] = rounded = to_bfloat16(value)
+                scale[t] = from_bfloat16(rounded)
         for t in range(0 if gain == 0 else count):
             for c in columns:
                 source[t, c] -= scale[t] * decoded[c, t]
@@ -92,14 +114,14 @@ def _quantize_page(
 
 @kernel
 def _quantize_pages(
-    counter: Array, z: Array, plans: Array, levels: Array, importance: Array, gain: float, is_even: bool, words: Array
+    counter: Array, z: Array, plans: Array, levels: Array, importance: Array, scheme: Scheme, words: Array
 ) -> None:
     heads, item = len(z), take(counter)
     while item < len(words) * heads:
         page, head = item // heads, item % heads
         plan, out = plans[head % len(plans)], words[page, head * words.shape[1] // heads]
         kept = plan[: np.count_nonzero(plan[:, BITS])]
-        _quantize_page(z[head, page * PAGE : (page + 1) * PAGE], kept, levels, importance[head], gain, is_even, out)
+        _quantize_page(z[head, page * PAGE : (page + 1) * PAGE], kept, levels, importance[head], scheme, out)
         item = take(counter)
 
 
@@ -111,8 +133,7 @@ def quantize(
     plans: Array,  # [heads or 1, chunks, 4]
     levels: Array,
     importance: Array,
-    gain: float,
-    is_even: bool,
+    scheme: Scheme,
     words: Array,  # out: [pages, heads or the rows that they belong to, rows of a page, PAGE]
 ) -> None:
-    in_parallel(team, _quantize_pages, (counter, z, plans, levels, importance, gain, is_even, words))
+    in_parallel(team, _quantize_pages, (counter, z, plans, levels, importance, scheme, words))

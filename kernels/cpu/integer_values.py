@@ -4,6 +4,7 @@ Sums stay in integer registers over a whole *group* of pages. That costs no prec
 unit for the weights, and meets as many tokens in a group as one page has.
 """
 
+from functools import partial
 from itertools import pairwise, product
 
 from llvmlite import ir
@@ -40,7 +41,10 @@ class _Values(Bytes):
 
     def _scale_weights(self, first: Value, pages: Value, row: Value) -> Value:
         """Multiply a row's weights by their tokens' scales. Returns the greatest that each lane will meet, or NaN."""
-        build, integers, scale_row = self.ir, self.constant(0).type, self.planned(0, SCALE_ROW)
+        build, integers, place = self.ir, self.constant(0).type, self.planned(0, SCALE_ROW)
+        scale_row, load = place, self.floats
+        if not self.rungs:
+            scale_row, load = build.lshr(place, I64(1)), partial(self.byte_scales, place=place)
 
         def greater(a: Value, b: Value) -> Value:
             """As unsigned integers, floats that are not negative keep their order, and NaN is the greatest."""
@@ -53,11 +57,8 @@ class _Values(Bytes):
             for token in range(0, PAGE, CACHE_LINE_WORDS):
                 self.prefetch(later, token)
             for index, token in enumerate(range(0, PAGE, self.lanes)):
-                self.store(
-                    scaled := self.weighted(self.load(weights, token), self.floats(scales, token)),
-                    self.at(self.scaled, page, PAGE),
-                    token,
-                )
+                scaled = self.weighted(self.load(weights, token), load(scales, token))
+                self.store(scaled, self.at(self.scaled, page, PAGE), token)
                 self.update(greatest[index % 2], greater, scaled)
         evens, odds = (self.shuffle([*map(build.load, greatest)], range(i, self.tokens, 2)) for i in (0, 1))
         return self.view(greater(evens, odds), F32)
@@ -132,7 +133,7 @@ class _Values(Bytes):
 
     def sum_chunks(self, chunks: int, result: Value, columns: int) -> None:
         """So many from the start of `plan` on, which share a scale."""
-        build, scale_row = self.ir, self.planned(0, SCALE_ROW)
+        build, last_row = self.ir, self.planned(chunks - 1, ROW)
         with self.blocks(self.count, self.group) as (first, pages):
             with self.loop(self.rows) as row:
                 self.round_weights(first, pages, row)
@@ -140,7 +141,7 @@ class _Values(Bytes):
                 width, start = self.planned(chunk, BITS), self.planned(chunk, ROW)
                 with build.if_then(build.icmp_unsigned("<", build.sub(width, I64(1)), I64(MOST_VALUE_BITS))):
                     # While one chunk is summed, the next is fetched: of these pages, or the first of the next group.
-                    is_last = build.icmp_signed("==", stop := build.add(start, width), scale_row)
+                    is_last = build.icmp_signed(">", stop := build.add(start, width), last_row)
                     ahead = (
                         build.select(is_last, build.add(first, pages), first),
                         build.select(is_last, self.planned(0, ROW), stop),

@@ -31,9 +31,8 @@ def _codes(call: Record, task: Task, split: Record, page: int, side: int) -> int
 
 
 @kernel
-def _fetch_rows(page: int, plan: int, field: int, count: int) -> None:
-    """From the row that a field of the head's first chunk names."""
-    fetch(page + 2 * PAGE * pointer(plan, np.int32)[field], 2 * PAGE * count)
+def _fetch_rows(page: int, first: int, count: int) -> None:
+    fetch(page + 2 * PAGE * first, 2 * PAGE * count)
 
 
 @kernel
@@ -48,8 +47,8 @@ def score_split(call: Record, keys: Record, task: Task, split: Record, scores: A
     basis, means = split.frames[KEYS].basis + task.head * split.frames[KEYS].basis_stride, 2 * task.head * keys.padded
     parts, page = _parts(keys, basis), _codes(call, task, split, 0, KEYS)
     if parts.plan:
-        rows = pointer(parts.plan, np.int32)[SCALE_ROW] - pointer(parts.plan, np.int32)[ROW]
-        _fetch_rows(page, parts.plan, ROW, rows + 1)
+        plan = pointer(parts.plan, np.int32)
+        _fetch_rows(page, plan[ROW], plan[SCALE_ROW] + 1 - plan[ROW])
     queries, coded = load_queries(call, task, keys.width, keys.padded), scratch(call.block * keys.columns)
     scaled, shifts = queries.copy() if parts.channels else queries, np.empty(call.block, f32)
     if parts.channels:
@@ -109,8 +108,9 @@ def sum_split(
             page, place = _codes(call, task, split, i, VALUES), 1 + 2 * listed[0]
             listed[0], listed[place], listed[place + 1] = listed[0] + 1, page, PAGE * i
             if values.integers and listed[0] <= values.lanes:
-                _fetch_rows(page, parts.plan, SCALE_ROW, 1)
-                _fetch_rows(page, parts.plan, ROW, bits_of(parts.plan, 0))
+                plan = pointer(parts.plan, np.int32)
+                _fetch_rows(page, plan[SCALE_ROW] // 2 if values.is_allotted else plan[SCALE_ROW], 1)
+                _fetch_rows(page, plan[ROW], bits_of(parts.plan, 0))
     rotated = zeros(call.block * values.padded).reshape(call.block, -1)
     if listed[0]:
         sums = _sum_levels(values, parts.plan, listed, weights)

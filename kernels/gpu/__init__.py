@@ -247,7 +247,7 @@ def _own(tensor: Tensor) -> Tensor:
 
 def encode(layout: Layout, vectors: Tensor, means: Tensor, encoder: Encoder) -> Tensor:
     # So wide a projection's operands would pass 64 KB of shared memory.
-    if not layout.method.is_scalar or (layout.sketch and layout.padded > 256):
+    if not (method := layout.method).is_scalar or (layout.sketch and layout.padded > 256):
         return reference.encode(layout, vectors, means, encoder)
     (batch, heads, tokens, _), device = vectors.shape, vectors.device
     plan, levels = _encoding_tables(layout, device)
@@ -256,7 +256,7 @@ def encode(layout: Layout, vectors: Tensor, means: Tensor, encoder: Encoder) -> 
     operands = [None if x is None else _own(x) for x in (vectors, means, *encoder[:3], plan)]
     numbers = (
         encoding.Owners(*encoder.matrix.shape[:2]),
-        encoding.Rows(pages[1], layout.groups[-1].row, int(layout.method.is_allotted)),
+        encoding.Rows(pages[1], layout.groups[-1].row, int(method.is_allotted), int(method.has_byte_scales)),
     )
     launcher = _encoding(
         settings.encoding_format(settings.gpu_of(device), layout), device, layout.sketch, vectors.dtype

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from turboquant_hf.format import layout
 from turboquant_hf.kernels import tables
-from turboquant_hf.kernels.gpu.even import PAGE, PLAN_ROW, PLAN_SCALE_ROW, plan_of
+from turboquant_hf.kernels.gpu.even import PAGE, plan_of, scale_row_of
 
 
 def _places(kind: np.dtype, names: str) -> list[tl.constexpr]:
@@ -154,7 +154,6 @@ class Frame(NamedTuple):
     basis: tl.tensor
     plan: tl.tensor  # if its widths are allotted
     origin: tl.tensor  # the byte of each page that its rows count from: its first, or under a plan that of its scales
-    code_bytes: tl.tensor  # under a plan, the head's before that
 
 
 @triton.jit
@@ -166,11 +165,10 @@ def frame_of(
     if PIECES[0].bits == 0:
         basis = aligned(address, tl.int8)
         plan = plan_of(basis, (WIDTH + 15) // 16 * 16)
-        origin = tl.load(plan + PLAN_SCALE_ROW) * (2 * PAGE)
-        return Frame(basis, plan, origin, origin - tl.load(plan + PLAN_ROW) * (2 * PAGE))
+        return Frame(basis, plan, scale_row_of(plan, PIECES[0]) * (2 * PAGE))
     else:
         origin = (head * tl.load(frame + CODES_STRIDE)).to(tl.int32)
-        return Frame(aligned(address, tl.bfloat16), address, origin, origin * 0)
+        return Frame(aligned(address, tl.bfloat16), address, origin)
 
 
 @triton.jit

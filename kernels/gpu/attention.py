@@ -210,8 +210,8 @@ def _attend_split(
         positions, used = tl.arange(0, PAGE) + position, stop - position
         keys, values = at.codes_of(entries, key_frame, KEYS), at.codes_of(entries, value_frame, VALUES)
         # Pages that matter come in runs, so values are fetched with their keys if the last page's were read.
-        junk ^= prefetching.touched(keys, key_frame, True, KEYS, SHAPE)
-        junk ^= prefetching.touched(values, value_frame, is_read, VALUES, SHAPE)
+        junk ^= prefetching.touched(keys, key_frame.plan, True, KEY_PIECES, SHAPE)
+        junk ^= prefetching.touched(values, value_frame.plan, is_read, VALUE_PIECES, SHAPE)
         if SHAPE.has_page_means and SHAPE.key_tile > 128 and BLOCK > 4:  # Kept in registers, these would spill.
             shifts = bases.mean_logits(entries, work.head, bases.plain_queries(asked.vectors, SHAPE), SHAPE) * scale
         elif SHAPE.has_page_means:

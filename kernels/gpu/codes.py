@@ -64,11 +64,11 @@ def load_words(page: tl.tensor, plan: tl.tensor, books: tl.tuple, PIECES: tl.con
 
 
 @triton.jit
-def load_scales(page: tl.tensor, PIECE: tl.constexpr, COUNT: tl.constexpr = 1) -> tl.tensor:
+def load_scales(page: tl.tensor, tiles: tl.tuple, PIECE: tl.constexpr, COUNT: tl.constexpr = 1) -> tl.tensor:
     """[PAGE, 1] in float32, or as broadcast over so many queries."""
     words = page.to(tl.pointer_type(tl.uint16)) + PIECE.scale_row * PAGE + tl.arange(0, PAGE)[:, None]
     if PIECE.bits == 0:
-        bits = even.load_scale_bits(page, COUNT)
+        bits = even.load_scale_bits(page, tiles[1], PIECE, COUNT)
     elif PIECE.is_polar:
         bits = tl.load(words).to(tl.uint32) | tl.load(words + PAGE).to(tl.uint32) << 16
     else:
@@ -191,7 +191,7 @@ def score_page(page: tl.tensor, words: tl.tuple, books: tl.tuple, queries: tl.tu
     """The scaled levels times `narrow_queries`: [PAGE, rows]. Slots that are not in use may be NaN."""
     COLUMNS: tl.constexpr = queries[0].shape[1]
     if PIECES[0].bits == 0:
-        scales = load_scales(page, PIECES[0], COLUMNS // 2)
+        scales = load_scales(page, words[0], PIECES[0], COLUMNS // 2)
         products = tl.broadcast_to(queries[len(PIECES)], (PAIRS, COLUMNS))
         for i in tl.static_range(len(PIECES)):
             products = _add_product(products, words[i], books, queries[i], PIECES[i], True)
@@ -202,7 +202,7 @@ def score_page(page: tl.tensor, words: tl.tuple, books: tl.tuple, queries: tl.tu
         for i in tl.static_range(len(PIECES)):
             products = _add_product(products, words[i], books, queries[i], PIECES[i], True)
             if i + 1 == len(PIECES) or PIECES[(i + 1) % len(PIECES)].scale_row != PIECES[i].scale_row:
-                scores, products = tl.fma(products, load_scales(page, PIECES[i]), scores), zeros
+                scores, products = tl.fma(products, load_scales(page, words[i], PIECES[i]), scores), zeros
         return scores
 
 
@@ -219,7 +219,7 @@ def empty_sums(ROWS: tl.constexpr, PIECES: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _unit_with(unit: tl.tensor, page: tl.tensor, used: tl.tensor, PIECES: tl.constexpr) -> tl.tensor:
+def _unit_with(unit: tl.tensor, page: tl.tensor, tiles: tl.tuple, used: tl.tensor, PIECES: tl.constexpr) -> tl.tensor:
     """A power of two, no less than `unit`, in multiples of which the scales in use fit fp16.
 
     Dividing by it rounds nothing, so the scale of a hidden token changes no result. Tiles of 32 words are whole in
@@ -231,9 +231,9 @@ def _unit_with(unit: tl.tensor, page: tl.tensor, used: tl.tensor, PIECES: tl.con
             high_halves = page + (0 if PIECES[i].bits == 0 else PIECES[i].scale_row + PIECES[i].is_polar) * PAIRS
             for first in tl.static_range(0, PAIRS, 32):
                 pairs = first + tl.arange(0, 32)
-                words = tl.load(high_halves + pairs)
-                exponents = tl.maximum(exponents, tl.where(2 * pairs < used, words << 16 & _EXPONENT, 0))
-                exponents = tl.maximum(exponents, tl.where(2 * pairs + 1 < used, words & _EXPONENT, 0))
+                evens, odds = even.scale_bits(tl.load(high_halves + pairs), tiles[len(tiles) - 1], PIECES[i])
+                exponents = tl.maximum(exponents, tl.where(2 * pairs < used, evens & _EXPONENT, 0))
+                exponents = tl.maximum(exponents, tl.where(2 * pairs + 1 < used, odds & _EXPONENT, 0))
     return tl.maximum(unit, tl.max(exponents).to(tl.float32, bitcast=True) * (1 / HEADROOM))
 
 
@@ -250,10 +250,10 @@ def sum_page(
     PIECES: tl.constexpr,
 ) -> tl.tuple:
     """`sums * decay + scaled levels @ weights`, and its unit."""
-    new_unit, scales = _unit_with(unit, page, used, PIECES), ()
+    new_unit, scales = _unit_with(unit, page, words[0], used, PIECES), ()
     for i in tl.static_range(len(PIECES)):
         if i == 0 or PIECES[(i - 1) % len(PIECES)].scale_row != PIECES[i].scale_row:
-            own = load_scales(page, PIECES[i], weights.shape[1])
+            own = load_scales(page, words[i], PIECES[i], weights.shape[1])
             if used < PAGE:
                 own = tl.where(tl.arange(0, PAGE)[:, None] < used, own, 0.0)
         scales += (own,)

@@ -5,9 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from turboquant_hf.kernels.gpu.codes import CHUNK, PAGE
+from turboquant_hf.format import byte_scales
+from turboquant_hf.kernels.gpu.even import CHUNK, DROPPED_OF_HALF, PAGE
 
 TOKENS = tl.constexpr(16)
+_DROPPED_OF_FLOAT, _NAN = map(tl.constexpr, (byte_scales.DROPPED_OF_FLOAT, byte_scales.NAN))
 
 
 class Format(NamedTuple):
@@ -27,6 +29,7 @@ class Rows(NamedTuple):
     total: int
     sketch: int
     are_shared: int  # by all heads, each of which then has its own plan
+    have_byte_scales: int
 
 
 class Owners(NamedTuple):
@@ -43,6 +46,23 @@ def _store_scale(pointers: tl.tensor, scale: tl.tensor) -> tl.tensor:
     rounded = tl.where(scale == scale, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
     tl.store(pointers, rounded.to(tl.int16))
     return (rounded << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _coarse(x: tl.tensor) -> tl.tensor:
+    """`byte_scales.coarse`."""
+    bits = (x.to(tl.int32, bitcast=True) + 2 ** (_DROPPED_OF_FLOAT - 1)) >> _DROPPED_OF_FLOAT
+    return (bits << _DROPPED_OF_FLOAT).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _store_byte_scale(page: tl.tensor, place: tl.tensor, scale: tl.tensor) -> None:
+    """The last of an odd number of heads also clears the byte that no head has."""
+    bits = scale.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32) + 2 ** (DROPPED_OF_HALF - 1)
+    targets = (page + place // 2 * PAGE).to(tl.pointer_type(tl.uint8)) + place % 2
+    tl.store(targets, tl.where(scale == scale, bits >> DROPPED_OF_HALF, _NAN).to(tl.uint8))
+    if (place % 2 == 0) & (tl.program_id(1) + 1 == tl.num_programs(1)):
+        tl.store(targets + 1, tl.zeros(scale.shape, tl.uint8))
 
 
 @triton.jit
@@ -120,6 +140,7 @@ def encode(
         shared = (scale_rows == first_scale + i)[None, :]
         mean_square = tl.sum(tl.where(shared, z * z, 0.0), 1) / tl.sum(shared.to(tl.float32))
         spread = tl.where(shared, tl.sqrt(mean_square)[:, None], spread)
+    spread = tl.where(rows.have_byte_scales != 0, _coarse(spread), spread)
     code = _nearest(z / tl.maximum(spread, 1e-30), codebooks, bits, most_bits)
     decoded = tl.where(real[None, :], tl.load(codebooks[None, :] + code), 0.0)
 
@@ -132,7 +153,10 @@ def encode(
             scale = tl.sum(weighted * z, 1) / tl.maximum(tl.sum(weighted * decoded, 1), 1e-30)
         else:
             scale = tl.sum(tl.where(shared, spread, 0.0), 1) / tl.sum(shared.to(tl.float32))
-        decoded = tl.where(shared, decoded * _store_scale(page + (first_scale + i) * PAGE, scale)[:, None], decoded)
+        if rows.have_byte_scales != 0:
+            _store_byte_scale(page, first_scale, scale)
+        else:
+            decoded = tl.where(shared, decoded * _store_scale(page + (first_scale + i) * PAGE, scale)[:, None], decoded)
 
     if projection is not None:
         residual, within = z - decoded, tl.arange(0, CHUNK)[None, :]

@@ -21,7 +21,7 @@ twice, with zeros for the odd tokens and then for the even ones.
 import triton
 import triton.language as tl
 
-from turboquant_hf.format import allotted, layout
+from turboquant_hf.format import allotted, byte_scales, layout
 
 PAGE, CHUNK, PAIRS = tl.constexpr(layout.PAGE), tl.constexpr(layout.CHUNK), tl.constexpr(layout.PAGE // 2)
 GROUPS = tl.constexpr(layout.PAGE // 8)
@@ -30,6 +30,7 @@ BOTH = tl.constexpr(0x10001)
 PLAN_BITS, PLAN_ROW, PLAN_SCALE_ROW = map(tl.constexpr, (allotted.BITS, allotted.ROW, allotted.SCALE_ROW))
 # The least fp16 number.
 TINY = tl.constexpr(2.0**-24)
+DROPPED_OF_HALF = tl.constexpr(byte_scales.DROPPED_OF_HALF)
 
 
 @triton.jit
@@ -73,10 +74,27 @@ def _load_groups(page: tl.tensor, groups: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_scale_bits(page: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+def scale_row_of(plan: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
+    return tl.load(plan + PLAN_SCALE_ROW) >> (1 if PIECE.has_byte_scales else 0)
+
+
+@triton.jit
+def scale_bits(words: tl.tensor, plan: tl.tensor, PIECE: tl.constexpr) -> tl.tuple:
+    """From a row of scales: the even tokens' and the odd ones', as the bits of float32."""
+    if PIECE.has_byte_scales:
+        words = (words >> (8 * (tl.load(plan + PLAN_SCALE_ROW) & 1)).to(tl.uint32) & 0xFF * BOTH) << DROPPED_OF_HALF
+        evens, odds = half(words, 0).to(tl.float32), half(words, 1).to(tl.float32)
+        return evens.to(tl.uint32, bitcast=True), odds.to(tl.uint32, bitcast=True)
+    else:
+        return words << 16, words & 0xFFFF0000
+
+
+@triton.jit
+def load_scale_bits(page: tl.tensor, plan: tl.tensor, PIECE: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
     """[PAGE, COUNT], the same for each query. Four threads have a group's logits, and each loads its scales."""
     words = tl.load(page + (tl.arange(0, 4 * GROUPS) // 4)[:, None] * 4 + tl.arange(0, 4)[None, :])
-    bits = tl.reshape(tl.join(words << 16, words & 0xFFFF0000), (GROUPS, 1, 4, 8))
+    evens, odds = scale_bits(words, plan, PIECE)
+    bits = tl.reshape(tl.join(evens, odds), (GROUPS, 1, 4, 8))
     bits = tl.broadcast_to(bits, (GROUPS, COUNT // 4, 4, 8))
     return tl.reshape(tl.permute(bits, (0, 3, 1, 2)), (PAGE, COUNT))
 
@@ -104,7 +122,7 @@ def _quads(
     """
     entries = plan + 4 * (tl.reshape(tl.arange(0, PIECE.chunks), (1, PIECE.chunks, 1, 1, 1, 1)) + PIECE.column // CHUNK)
     bits, rows = tl.load(entries + PLAN_BITS).to(tl.uint32), tl.load(entries + PLAN_ROW)
-    rows -= tl.load(plan + PLAN_SCALE_ROW)  # which is where `page` points
+    rows -= scale_row_of(plan, PIECE)  # which is where `page` points
     first = tl.reshape(tl.arange(0, 4), (1, 1, 1, 4, 1, 1)) * 4
     SHARING: tl.constexpr = 8 // MOST_BITS  # codes that one shift brings into a byte
     mask, codes = (tl.full((), BOTH, tl.uint32) << bits) - BOTH, ()

@@ -39,7 +39,7 @@ def score_splits(
     entries, position, stop = at.pages_of(layer, split)
     while position < stop:
         page, positions = at.codes_of(entries, frame, KEYS), tl.arange(0, PAGE) + position
-        junk ^= prefetching.touched(page, frame, True, KEYS, SHAPE)
+        junk ^= prefetching.touched(page, frame.plan, True, PIECES, SHAPE)
         scores = codes.score_page(page, codes.load_words(page, frame.plan, books, PIECES), books, coded, PIECES)
         scores = scores * unit[None, :] + bases.mean_logits(entries, work.head, plain, SHAPE)[None, :]
         cells, wanted = _cells(out, call, work, positions, positions < stop)
@@ -92,7 +92,7 @@ def _sum_split(
     junk = prefetching.nothing()
     while position < stop:
         page, positions = at.codes_of(entries, frame, VALUES), tl.arange(0, PAGE) + position
-        junk ^= prefetching.touched(page, frame, True, VALUES, SHAPE)
+        junk ^= prefetching.touched(page, frame.plan, True, PIECES, SHAPE)
         held = (positions < stop) & ~at.is_pinned(work.record, work.head, position, VALUES)
         tile = _load_weights(weights, call, work, positions, held)
         before, largest = largest, tl.maximum(largest, tl.max(tl.abs(tile), 0))

@@ -7,8 +7,7 @@ cannot follow. Left alone, a page would make six trips to memory, one after anot
 import triton
 import triton.language as tl
 
-from turboquant_hf.kernels.gpu.addressing import KEYS
-from turboquant_hf.kernels.gpu.even import PAGE, PAIRS
+from turboquant_hf.kernels.gpu.even import CHUNK, PAGE, PAIRS, PLAN_BITS, PLAN_ROW, scale_row_of
 
 # The bytes that a miss brings, and the threads of a step's program.
 _SECTOR, _THREADS = tl.constexpr(32), tl.constexpr(64)
@@ -23,16 +22,24 @@ def nothing() -> tl.tensor:
 
 @triton.jit
 def touched(
-    page: tl.tensor, frame: tl.tuple, is_wanted: tl.tensor, SIDE: tl.constexpr, SHAPE: tl.constexpr
+    page: tl.tensor, plan: tl.tensor, is_wanted: tl.tensor, PIECES: tl.constexpr, SHAPE: tl.constexpr
 ) -> tl.tensor:
-    """Load from every sector at once, which leaves them in L1. The result means nothing, but must reach `spend`."""
-    TILE: tl.constexpr = SHAPE.key_tile if SIDE == KEYS else SHAPE.value_tile
+    """Load from every sector at once, which leaves them in L1. The result means nothing, but must reach `spend`.
+
+    The plan is read anew for each page, since no register is free to keep what it says.
+    """
     junk = nothing()
     if SHAPE.touches:
-        last = PAIRS - (1 + tl.arange(0, _THREADS)) * (_SECTOR // 4)  # in words, back from the end of the scales
-        before = tl.where(is_wanted, frame.code_bytes + 4 * last, -1)
-        for back in tl.static_range(0, TILE * _MOST_BYTES, _THREADS * _SECTOR):
-            junk ^= tl.load(page + last - back // 4, before >= back)
+        CHUNKS: tl.constexpr = PIECES[len(PIECES) - 1].column // CHUNK + PIECES[len(PIECES) - 1].chunks
+        scale_row, last = scale_row_of(plan, PIECES[0]), plan + 4 * (CHUNKS - 1)
+        stop = scale_row  # of the head's codes. Other heads' lie between those and scales of a byte.
+        if PIECES[0].has_byte_scales:
+            stop = tl.load(last + PLAN_ROW) + tl.maximum(tl.load(last + PLAN_BITS), 1)
+        words = PAIRS - (1 + tl.arange(0, _THREADS)) * (_SECTOR // 4)  # back from the end of the scales
+        before = tl.where(is_wanted, (stop - tl.load(plan + PLAN_ROW)) * PAIRS + words, -1)
+        for back in tl.static_range(0, CHUNKS * CHUNK * _MOST_BYTES // 4, _THREADS * _SECTOR // 4):
+            gap = tl.where((words < 0) | (back > 0), (scale_row - stop) * PAIRS, 0)
+            junk ^= tl.load(page + words - gap - back, before >= back)
     return junk
 
 

@@ -1,6 +1,6 @@
 """What each Triton kernel is compiled for, and how it is launched. A `Gpu` decides all of it."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -101,6 +101,7 @@ class Piece(Group):
     tiers: int
     tiny: float  # what an allotted code's lowest bit counts for in a product
     is_polar: bool
+    has_byte_scales: bool
 
 
 class _Constant(tl.constexpr):
@@ -126,9 +127,9 @@ class Pieces:
 def pieces(layout: Layout | None, tiles: Tiling) -> Pieces:
     if not layout:
         return Pieces(())
-    cut = []
+    cut, method = [], layout.method
     for group in layout.groups:
-        whole = Piece(**asdict(group), tiers=tiles.tiers, tiny=tiles.tiny, is_polar=not layout.method.is_scalar)
+        whole = Piece(*astuple(group), tiles.tiers, tiles.tiny, not method.is_scalar, method.has_byte_scales)
         done = 0
         while done < group.chunks:
             chunks = min(1 << ((group.chunks - done).bit_length() - 1), tiles.chunks)

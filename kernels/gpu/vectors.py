@@ -79,7 +79,7 @@ def unpack(
     page = words.to(tl.pointer_type(tl.uint32)) + index * PAGE_ROWS * PAIRS
     tiles = codes.load_words(page, None, books, PIECES)
     for i in tl.static_range(len(PIECES)):
-        scales = tl.trans(codes.load_scales(page, PIECES[i])) * PIECES[i].gain
+        scales = tl.trans(codes.load_scales(page, tiles[i], PIECES[i])) * PIECES[i].gain
         starts = out + (codes.columns_of(PIECES[i]).to(tl.int64) * tl.num_programs(0) + index) * PAGE
         scaled = codes.levels(tiles[i], books, PIECES[i]).to(tl.float32) * scales
         tl.store(starts[:, None] + tl.arange(0, PAGE)[None, :], scaled)

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from turboquant_hf.format import allotted
-from turboquant_hf.format.allotted import Record
+from turboquant_hf.format.allotted import Allotted, Record
 from turboquant_hf.format.layout import KEYS, PAGE
 from turboquant_hf.format.notes import HIDDEN, LOG_SPACING, SEEN, UNSEEN
 from turboquant_hf.kernels.reference.memory import Records, fetch, store
@@ -81,14 +80,14 @@ class Layer:
             positions = pages[..., None] * PAGE + self.arange(PAGE)
             used = (held[..., None] & (positions < self.rows["end"][..., None]))[..., None, :]
             codes, bases = entry["codes"] + head * frame["codes_stride"], frame["basis"] + head * frame["basis_stride"]
-            if layout.method.is_allotted:
+            if isinstance(method := layout.method, Allotted):
                 stored = fetch(tables, bases, sum(Record.sizes(layout.padded)), torch.int8).where(held[..., None], 0)
                 record = Record.of(stored, layout.padded)
-                words = fetch(tables, codes[..., None] + 2 * PAGE * allotted.code_rows(record.plan), PAGE, torch.int16)
-                levels, basis = allotted.scaled_levels(record.plan, words * used, dtype), record.matrix(dtype)
+                words = fetch(tables, codes[..., None] + 2 * PAGE * method.code_rows(record.plan), PAGE, torch.int16)
+                levels, basis = method.scaled_levels(record.plan, words * used, dtype), record.matrix(dtype)
             else:
                 words = fetch(tables, codes, layout.rows * PAGE, torch.int16).unflatten(-1, (-1, PAGE))
-                levels = layout.method.levels(layout, (words * used).mT.contiguous(), dtype)
+                levels = method.levels(layout, (words * used).mT.contiguous(), dtype)
                 basis = read(bases, layout.columns, layout.padded)
             mean = read(entry["mean"] + head * 2 * layout.padded, 1, layout.padded)
             basis, mean = (x[..., : layout.width].to(dtype) for x in (basis, mean))

@@ -127,6 +127,10 @@ class Layout:
         """16-bit words a token."""
         return self.groups[-1].scale_row + self.method.scale_words
 
+    def page_rows(self, heads: int) -> int:
+        """Of so many heads, not counting allotted codes."""
+        return self.method.scale_rows(heads) if self.method.is_allotted else heads * self.rows
+
     @cached_property
     def levels(self) -> np.ndarray:
         """The groups' codebooks end to end, in float32, for coordinates of unit variance."""

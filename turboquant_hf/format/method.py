@@ -32,6 +32,7 @@ class Method:
     is_allotted: ClassVar[bool] = False  # widths come with each segment, and the layout has none
     scales_each_group: ClassVar[bool] = False
     scale_words: ClassVar[int] = 1
+    has_byte_scales: ClassVar[bool] = False
     is_scalar: ClassVar[bool] = True  # each code stands for a level of its own coordinate
 
     def check(self, shares: Sequence[int], signs: str) -> None:
@@ -45,6 +46,10 @@ class Method:
 
     def value_layout(self, width: int, shares: Sequence[int]) -> Layout:
         return Layout(width, spread_bits(shares, width), self)
+
+    def scale_rows(self, heads: int) -> int:
+        """That so many heads need for one scale a token."""
+        return -(-heads // 2) if self.has_byte_scales else heads
 
     def sign_size(self, layout: Layout) -> float:
         """What a bit of the sketch decodes to, before its scale."""

@@ -20,6 +20,8 @@ _WORSENING = 2.25
 _MOST_TOKENS = 256
 # The share of their energy around a segment's mean that values may have in common.
 _MOST_COMMON = 0.6
+# Of a page's tokens on average, where scales are bytes. Those overflow at 2^16.
+_LARGEST_SCALE = 2.0**8
 
 
 def most_stretches(pages: int, has_grown: bool = False) -> int:
@@ -68,4 +70,7 @@ def misfits(layout: Layout, encoder: Encoder, tokens: Sample, queries: Sample | 
         spread = Moment.consuming(*(tokens := centred(centre, tokens, _MOST_TOKENS)))
     found = _misfit(layout, encoder, spread.matrix, Moment.of(queries).matrix if queries else None)
     is_worse = found.mean(1) > _WORSENING * encoder.importance.sqrt().mean(2).square().mean(1)
+    if layout.method.has_byte_scales:
+        into = encoder.matrix[..., : layout.width, :]
+        is_worse |= ((spread.matrix @ into * into).sum(2).mean(2) > _LARGEST_SCALE**2).any(1)
     return is_worse if centre is None else is_worse | _have_left(centre, tokens.vectors, spread)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from turboquant_hf.format.allotted import Allotted, AllottedKeys
+from turboquant_hf.format import allotted
 from turboquant_hf.format.layout import CHUNK, MOST_HEAD_WIDTH, PAGE, Layout, padded
 from turboquant_hf.format.notes import LOG_SPACING
 from turboquant_hf.recipe import Recipe
@@ -41,8 +41,9 @@ def layouts(
     if is_latent and recipe.value_bits != "exact":
         return recipe.key_layout(widths[0]), recipe.key_layout(widths[1], BLIND_KEY_BITS)
     if recipe.is_allotted:
-        keys, values = ((width, (0,) * (padded(width) // CHUNK)) for width in widths)
-        return Layout(*keys, AllottedKeys()), Layout(*values, Allotted())
+        pairs = zip(widths, allotted.METHODS, strict=True)
+        keys, values = (Layout(width, (0,) * (padded(width) // CHUNK), method) for width, method in pairs)
+        return keys, values
     return recipe.key_layout(widths[0], extra_key_bits), recipe.value_layout(widths[1])
 
 

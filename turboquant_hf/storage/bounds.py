@@ -44,7 +44,7 @@ class Bounds(NamedTuple):
                 bits = (
                     settings.recipe.mean_bits + settings.extra_key_bits * (side == KEYS)
                 ) * layout.method.is_allotted
-                total += math.ceil(heads * (layout.rows + bits * len(layout.bits)) * ROW_BYTES)
+                total += math.ceil((layout.page_rows(heads) + heads * bits * len(layout.bits)) * ROW_BYTES)
                 total += _whole_rows(2 * heads * layout.padded) * layout.method.is_adaptive
         return total
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from turboquant_hf.format import allotted
+from turboquant_hf.format import allotted, byte_scales
 from turboquant_hf.format.bases import Basis
 from turboquant_hf.format.fitted import Spectrum, most_tokens
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES, pages_for
@@ -146,11 +146,14 @@ class Fitting:
             for index, job in enumerate(self.jobs)
         ]
         widths = np.split(np.stack(both), [importance[KEYS].shape[2]], 2)
-        bases = [allotted.fitted_basis(*each, self.layer.geometry.seed) for each in zip(spectra, widths, strict=True)]
+        sized = spectra[VALUES].basis * byte_scales.unit(moments[VALUES].matrix, centre)
+        spectra[VALUES] = spectra[VALUES]._replace(basis=sized)
+        sides = [*zip(allotted.METHODS, spectra, widths, strict=True)]
+        bases = [method.fitted_basis(spectrum, own, self.layer.geometry.seed) for method, spectrum, own in sides]
         for index, job in enumerate(self.jobs):
             keys, values = (Basis(*(part[index] for part in basis)) for basis in bases)
             frames = _frame(job, Fit(None, keys)), _frame(job, Fit(centre[index], values))
-            yield Segment(frames, page_rows=tuple(allotted.page_rows(own[index]) for own in widths))
+            yield Segment(frames, page_rows=tuple(method.page_rows(own[index]) for method, _, own in sides))
 
     def segments(self) -> list[Segment[Block]]:
         if self.layer.geometry.is_allotted:

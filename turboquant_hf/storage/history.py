@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from turboquant_hf.format import allotted
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES, Layout, pages_for
 from turboquant_hf.kernels.tables import ENDLESS, ENTRY, Geometry
 from turboquant_hf.storage.pool import Block, Slab
@@ -41,9 +42,9 @@ class Segment[T]:
     page_rows: tuple[int, ...] = (0, 0)  # for each side, of all heads together, where widths are allotted
 
     def code_rows(self, side: int) -> int:
-        """Those that are not a head's row of scales."""
+        """Those that are not rows of scales."""
         basis = self.frames[side].basis
-        return self.page_rows[side] - basis.shape[0]  # type: ignore[union-attr]
+        return self.page_rows[side] - allotted.METHODS[side].scale_rows(basis.shape[0])  # type: ignore[union-attr]
 
     @property
     def budget(self) -> int:

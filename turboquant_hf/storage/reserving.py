@@ -51,7 +51,7 @@ class Sizes(NamedTuple):
             if not layout:
                 continue
             means = rows_for((heads, layout.padded), torch.bfloat16)
-            page += heads * layout.rows + means * layout.method.is_adaptive
+            page += layout.page_rows(heads) + means * layout.method.is_adaptive
             segment += means
             if layout.method.is_allotted:
                 bits = self.recipe.mean_bits + self.extra_key_bits * (side == KEYS)

@@ -8,7 +8,7 @@ from pydantic import Field, StrictBool
 from torch import Tensor
 
 from turboquant_hf.format import allotted
-from turboquant_hf.format.allotted import BITS, Record
+from turboquant_hf.format.allotted import BITS, Allotted, Record
 from turboquant_hf.format.bases import plain_basis
 from turboquant_hf.format.codebooks import MAX_BITS
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES, Layout, pages_for
@@ -138,17 +138,18 @@ def _frame(
 ) -> Frame[Tensor]:
     if not (layout := side.layout):
         return Frame()
-    has_mean = is_blank or not layout.method.is_adaptive
+    method = layout.method
+    has_mean = is_blank or not method.is_adaptive
     mean = read(f"{prefix}.mean", "bfloat16", side.heads, layout.padded) if has_mean else None
     if is_blank:
         return Frame(mean)
-    owners = side.heads if layout.method.is_adaptive or widths is not None else (1, side.heads)
+    owners = side.heads if method.is_adaptive or widths is not None else (1, side.heads)
     basis = read(f"{prefix}.basis", "bfloat16" if widths is None else "int8", owners, layout.columns, layout.padded)
     importance = read(f"{prefix}.importance", "float32", len(basis), layout.padded)
-    if widths is None:
+    if widths is None or not isinstance(method, Allotted):
         return frame_of(layout, seed, basis, importance)._replace(mean=mean)
     coordinates, channels = (read(f"{prefix}.{x}", "bfloat16", *importance.shape) for x in ("coordinates", "channels"))
-    return Frame(mean, Record(basis, coordinates, channels, allotted.plan_for(widths)).stored, importance)
+    return Frame(mean, Record(basis, coordinates, channels, method.plan(widths)).stored, importance)
 
 
 def _segment(read: Reader, prefix: str, saved: SavedSegment, geometry: Geometry) -> Segment[Tensor]:
@@ -158,7 +159,7 @@ def _segment(read: Reader, prefix: str, saved: SavedSegment, geometry: Geometry)
     for index, (name, side) in enumerate(zip(SIDES, geometry.sides, strict=True)):
         widths = _widths(prefix, side, saved.widths[index]) if saved.widths else None
         frames.append(_frame(read, f"{prefix}.{name}", side, geometry.seed, saved.is_blank, widths))
-        page_rows.append(0 if widths is None else allotted.page_rows(widths))
+        page_rows.append(0 if widths is None else allotted.METHODS[index].page_rows(widths))
     return Segment(tuple(frames), saved.is_blank, tuple(page_rows))
 
 
