@@ -1,5 +1,6 @@
 """Statistics of vectors."""
 
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import torch
@@ -66,6 +67,14 @@ def mean(vectors: Tensor, valid: Tensor) -> Tensor:
     return torch.nn.functional.pad(means, (0, padded(means.shape[-1]) - means.shape[-1])).bfloat16()
 
 
+def grouped(vectors: Tensor, valid: Tensor, size: int) -> Iterator[Sample]:
+    """Views with their vectors in groups: of that size, and then of those left over."""
+    whole = (count := valid.shape[1]) - count % size
+    for part, shape in ((slice(whole), (-1, size)), (slice(whole, None), (1, -1))):
+        if range(count)[part]:
+            yield Sample(vectors[:, :, part].unflatten(2, shape), valid[:, part].unflatten(1, shape))
+
+
 def centred(centre: Tensor, sample: Sample, most: int) -> Sample:
     """About `most` of the vectors, less `centre` [batch, heads, padded], as a copy in float32."""
     vectors, valid = sample
@@ -78,12 +87,15 @@ def covariance(centre: Tensor, sample: Sample, most: int) -> Moment:
     return Moment.consuming(*centred(centre, sample, most))
 
 
-def page_covariance(sample: Sample, most: int) -> Moment:
-    """Around each page's mean, from about `most` of the vectors [batch, heads, pages * PAGE, width]."""
+def page_covariance(sample: Sample, most: int, together: int = 1) -> Moment:
+    """Around the mean of each page, or of so many, from about `most` of [batch, heads, pages * PAGE, width]."""
     vectors, valid = sample
     count = max(vectors.shape[2] // PAGE, 1)
     stride = max(round(count * PAGE / most), 1)
-    vectors = vectors.unflatten(2, (count, -1))[:, :, :, ::stride].to(torch.float32, copy=True)
+    vectors = vectors.unflatten(2, (count, -1))[:, :, :, ::stride].to(
+        torch.float32, copy=True, memory_format=torch.contiguous_format
+    )
     valid = valid.unflatten(1, (count, -1))[:, :, ::stride]
-    vectors -= mean(vectors, valid)[..., None, : vectors.shape[-1]].float()
+    for own, is_valid in grouped(vectors.flatten(2, 3), valid.flatten(1), together * valid.shape[2]):
+        own -= mean(own, is_valid)[..., None, : vectors.shape[-1]].float()
     return Moment.consuming(vectors.flatten(2, 3), valid.flatten(1))

@@ -21,8 +21,12 @@ def forget_queries(tail: Tail, length: int, old_length: int) -> None:
 
 
 def _cut(run: Run[Block], pool: PagePool, first: int, stop: int) -> Run[Block]:
-    """Some of a run's pages. They are copied, or they would keep the others alive."""
-    return run.with_parts(lambda blocks: pool.store([x.tensor[first:stop] for x in blocks]), run.segment, stop - first)
+    """A run's first pages, or any one. They are copied, or they would keep the others alive."""
+
+    def copied(parts: list[Block]) -> list[Block]:
+        return pool.store([x.tensor[run.index(x, first) : run.index(x, stop - 1) + 1] for x in parts])
+
+    return run.with_parts(copied, run.segment, stop - first)
 
 
 def _history(history: History[Block], pool: PagePool, end: int) -> History[Block]:

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from turboquant_hf.format.bases import Basis, Encoder, encoder_for, plain_basis
 from turboquant_hf.format.layout import PAGE, Layout
-from turboquant_hf.format.moments import mean
+from turboquant_hf.format.moments import grouped, mean
 from turboquant_hf.policy.visibility import or_all
 from turboquant_hf.storage.batches import Job, at_once
 from turboquant_hf.storage.history import RUN_PAGES, Run, Segment, run_pages
@@ -68,8 +68,10 @@ class Encoding:
                 is_coded = layout and not piece.segment.is_blank
                 page = piece.segment.page_shape(side, heads, layout) if layout and is_coded else None
                 codes.append(page and ((count, *page), torch.int16))
-                has_means = layout and is_coded and layout.method.is_adaptive
-                means.append(((count, heads, layout.padded), torch.bfloat16) if layout and has_means else None)
+                if layout and is_coded and layout.method.is_adaptive:
+                    means.append(((-(-count // layout.method.mean_pages), heads, layout.padded), torch.bfloat16))
+                else:
+                    means.append(None)
             wanted: Run[Spec] = Run(Segment(()), count, tuple(codes), tuple(means))
             runs.append(wanted.with_parts(layer.pool.allocate, piece.segment, count))
         return runs
@@ -81,6 +83,10 @@ class Encoding:
             return x[first : first + count]
         return torch.stack([x[piece.job] for piece in pieces])
 
+    def _mean_pages(self, layout: Layout, piece: Piece) -> int:
+        """No mean serves two runs."""
+        return min(layout.method.mean_pages, run_pages(self.jobs[piece.job].layer.geometry))
+
     def _means(self, side: int, layout: Layout, pieces: Sequence[Piece], vectors: Tensor, typical: Tensor) -> Tensor:
         """[jobs, heads, pages, padded]."""
         if not layout.method.is_adaptive:
@@ -88,9 +94,11 @@ class Encoding:
             return shared[:, :, None].expand(-1, -1, len(pieces[0].pages), -1)
         if pieces[0].unfinished:
             return _stacked([piece.unfinished.means[side] for piece in pieces if piece.unfinished]).transpose(1, 2)
-        pages, valid = vectors.unflatten(2, (-1, PAGE)), or_all(self._of_jobs(typical, pieces).unflatten(1, (-1, PAGE)))
-        step = at_once(self.layer, _FLOAT_COPY * pages[:, :, 0].numel())
-        return torch.cat([mean(*pair) for pair in zip(pages.split(step, 2), valid.split(step, 1), strict=True)], 2)
+        shared, pages = self._mean_pages(layout, pieces[0]), len(pieces[0].pages)
+        step = shared * PAGE * at_once(self.layer, _FLOAT_COPY * vectors[:, :, : shared * PAGE].numel())
+        parts = zip(vectors.split(step, 2), self._of_jobs(typical, pieces).split(step, 1), strict=True)
+        means = [mean(own, or_all(valid)) for part in parts for own, valid in grouped(*part, shared * PAGE)]
+        return torch.cat(means, 2)[:, :, :, None].expand(-1, -1, -1, shared, -1).flatten(2, 3)[:, :, :pages]
 
     def _encode(
         self, side: int, layout: Layout, pieces: Sequence[Piece], runs: list[Run[Block]], is_typical: Tensor
@@ -108,7 +116,9 @@ class Encoding:
         parts = words.transpose(0, 1).flatten(0, 1).split(sizes)
         write(targets, [part[:, :, : target.shape[2]] for part, target in zip(parts, targets, strict=True)])
         if layout.method.is_adaptive:
-            write([own for run in runs if (own := run.means[side])], means.transpose(1, 2).flatten(0, 1).split(sizes))
+            targets = [own for run in runs if (own := run.means[side])]
+            distinct = means[:, :, :: self._mean_pages(layout, pieces[0])].transpose(1, 2).flatten(0, 1)
+            write(targets, distinct.split([target.shape[0] for target in targets]))
 
     def runs(self, pieces: Sequence[Piece], is_typical: Tensor) -> list[list[Run[Block]]]:
         """Each job's, from pieces that come in order. `is_typical` is [jobs, waiting tokens]."""
@@ -124,7 +134,8 @@ class Encoding:
                 for side, (*_, layout) in enumerate(self.jobs[piece.job].layer.geometry.sides):
                     if layout and not piece.segment.is_blank:
                         basis = piece.segment.frames[side].basis
-                        alike, targets = launches[side, layout, piece.pages, basis and basis.shape]
+                        kind = basis and basis.shape, self._mean_pages(layout, piece)
+                        alike, targets = launches[side, layout, piece.pages, kind]
                         alike.append(piece)
                         targets += own
         for (side, layout, *_), (alike, targets) in launches.items():

@@ -137,7 +137,8 @@ class Fitting:
 
     def _allotted(self) -> Iterable[Segment[Block]]:
         pair, centre = self._tokens((KEYS, VALUES)), mean(*self._waiting(VALUES))
-        moments = [self._moment(pair[KEYS], page_covariance), self._moment(pair[VALUES], partial(covariance, centre))]
+        measures = partial(page_covariance, together=allotted.METHODS[KEYS].mean_pages), partial(covariance, centre)
+        moments = [self._moment(*each) for each in zip(pair, measures, strict=True)]
         metrics = (self.queries and Moment.of(self.queries), None)
         spectra = [Spectrum.of(*each, allotted.TRUST) for each in zip(moments, metrics, strict=True)]
         importance, weights = [x.chunk_importance.cpu().numpy() for x in spectra], self._weights(pair, moments)

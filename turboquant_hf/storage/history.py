@@ -62,7 +62,11 @@ class Run[T]:
     segment: Segment[T]
     pages: int
     codes: tuple[T | None, ...] = (None, None)  # for each side, [pages, *page_shape] int16
-    means: tuple[T | None, ...] = (None, None)  # [pages, heads, padded] bf16
+    means: tuple[T | None, ...] = (None, None)  # [pages or pairs of them, heads, padded] bf16
+
+    def index(self, part: Any, page: Any) -> Any:
+        """Where a page's share of one of its parts is, on that part's first axis."""
+        return page // -(-self.pages // part.shape[0])
 
     def with_parts[U](self, change: Callable[[list[T]], Sequence[U]], segment: Segment[U], pages: int) -> "Run[U]":
         """`change` is given all its parts at once, so that they can share a slab."""
@@ -80,8 +84,8 @@ class Run[T]:
         for side, frame in enumerate(self.segment.frames):
             for name, block in (("codes", self.codes[side]), ("mean", self.means[side])):
                 if block:
-                    page_bytes = block.nbytes // self.pages
-                    entries[name][:, side] = range(block.address, block.address + self.pages * page_bytes, page_bytes)
+                    places = self.index(block, np.arange(self.pages))
+                    entries[name][:, side] = block.address + places * (block.nbytes // block.shape[0])
             if frame.mean:
                 entries["mean"][:, side] = frame.mean.address
         return entries.tobytes()

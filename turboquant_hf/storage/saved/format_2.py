@@ -181,9 +181,11 @@ def _runs(read: Reader, prefix: str, entry: AttentionLayer, geometry: Geometry) 
             codes.append([None if own is None else own.view(count, 1, -1, PAGE) for own, count in rows])
         else:
             codes.append(parts(f"{name}.codes", "int16", counts, *((heads, layout.rows, PAGE) if layout else ())))
-        has_means = layout and layout.method.is_adaptive
-        shape = (heads, layout.padded) if layout and has_means else ()
-        means.append(parts(f"{name}.means", "bfloat16", counts, *shape))
+        if layout and layout.method.is_adaptive:
+            sizes = [-(-count // layout.method.mean_pages) for count in counts]
+            means.append(parts(f"{name}.means", "bfloat16", sizes, heads, layout.padded))
+        else:
+            means.append([None] * len(counts))
     each = zip(owners, entry.runs, zip(*codes, strict=True), zip(*means, strict=True), strict=True)
     return [Run(owner, run.pages, *own) for owner, run, *own in each]
 
