@@ -2,4 +2,4 @@
 extends: default
 bits: 2.25
 key_signs: none
-pinned: 48
+refined: 64  # the next most attended tokens, in finer codes

@@ -25,11 +25,11 @@ def record(*fields: Any) -> np.dtype:
     return np.dtype([(each, np.int64) if isinstance(each, str) else each for each in fields])
 
 
-# One side's exact tokens: those pinned, then the recent ones. A pinned token stands in for its packed copy.
+# One side's tokens outside its pages: refined pins, exact pins, then recent ones. A pin stands in for its packed copy.
 WINDOW = record(
-    "tokens",  # address of [heads, slots, width], in the model's dtype
+    "tokens",  # address of [heads, slots, width] in the model's dtype, less a slot for each refined pin, which has none
     "slots",
-    "pinned",  # slots that pins take
+    "pinned",  # pins, of both kinds
     "start",  # the position in the slot after those
 )
 ROW = record(
@@ -38,6 +38,8 @@ ROW = record(
     "first_split",
     "splits",
     "pins",  # address of [heads, pinned] int32: positions, or -1
+    "refined",  # how many of those are
+    "refined_words",  # their address
     "marks",  # address of an int16 for each position from `end` on, or 0
     "log",  # address of [heads, log_size, key width] bf16
     "log_size",
@@ -147,6 +149,7 @@ class Extent(NamedTuple):
     pages: int  # of the row with most
     key_slots: int  # likewise
     value_slots: int
+    refined: int
 
 
 @dataclass(eq=False)

@@ -43,7 +43,7 @@ def poison(layer):
         for side, form in enumerate(layer.forms):
             tail.parts[side][:, :, tail.shape.pinned(side) + length - tail.starts[side] :] = torch.nan
             if form.packs:
-                tail.parts[side][:, :, : tail.shape.pins][tail.parts.pins < 0] = torch.nan
+                tail.parts[side][:, :, : tail.shape.pins][tail.parts.pins[..., tail.shape.refined :] < 0] = torch.nan
             if form.packs and row.history.end % PAGE:
                 row.history.runs[-1].codes[side].tensor[..., row.history.end % PAGE :] = 0x7FC1
 

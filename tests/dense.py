@@ -35,8 +35,9 @@ def decode(layer, side):
             dense[:, page * PAGE : (page + run.pages) * PAGE] = decode_run(layer, run, side)
         tail = Tails.of([row.tail], length)
         dense[:, tail.starts[side] : length] = tail.recent(side, tail.starts[side], length)[0]
+        pinned = torch.cat([*tail.refined(side), tail.parts[side]], 2)[0]
         for head, slot in (tail.parts.pins[0] >= 0).nonzero().tolist() if layout else ():
-            dense[head, tail.parts.pins[0, head, slot]] = tail.parts[side][0, head, slot].double()
+            dense[head, tail.parts.pins[0, head, slot]] = pinned[head, slot].double()
         rows.append(dense[:, :length])
     return rows
 

@@ -26,7 +26,7 @@ def test_files_as_editors_save_them(tmp_path, encoding, newline):
     (tmp_path / "mine.yaml").write_text(TEXT, encoding, newline=newline)
     layers = {0: {"key_bits": 8, "value_bits": "exact"}}
     assert Recipe.load(tmp_path / "mine.yaml") == Recipe(
-        key_signs="none", window=32, pinned=48, layers=layers, bits=2.25
+        key_signs="none", window=32, refined=64, layers=layers, bits=2.25
     )
 
 

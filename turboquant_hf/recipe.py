@@ -30,11 +30,12 @@ _ALLOWED = {
     "method": "'fitted', 'published' or 'polar'",
     "window": "a whole number from 0 to 65536",
     "pinned": "a whole number from 0 to 64",
+    "refined": "a whole number from 0 to 128",
     "skip": f"a number from 0 to {_MOST_SKIP}",
     "seed": "a whole number from 0 to 4294967295",
     "layers": "a mapping from layer numbers, without quotes, to settings",
 }
-_RANGES = {"window": 2**16, "pinned": 64, "seed": 2**32 - 1}
+_RANGES = {"window": 2**16, "pinned": 64, "refined": 128, "seed": 2**32 - 1}
 _PER_LAYER = [key for key in _ALLOWED if key != "layers"]
 _LONGEST_CHAIN = 64
 
@@ -97,6 +98,7 @@ class Recipe:
     layers: dict[int, dict[str, Any]] = field(default_factory=dict)
     bits: float | int | None = field(default=None, kw_only=True)
     skip: float | int | None = field(default=None, kw_only=True)
+    refined: int = field(default=0, kw_only=True)
     name: str = field(default="custom", compare=False)
 
     def __post_init__(self) -> None:

@@ -34,7 +34,7 @@ CASES = (
     ("paper-2.5", 64, torch.float32),
 )
 _STATED = Recipe(key_bits=[4, 3, 2, 1], value_bits=3)
-_TOKENS = 650
+_TOKENS = 906  # enough for `extreme` to refine some
 _CPU = torch.device("cpu")
 
 

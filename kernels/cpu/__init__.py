@@ -127,6 +127,7 @@ def _routines(geometry: Geometry, block: int, has_pages: bool, form: Form) -> by
             basis=product(torch.int8 if geometry.is_allotted else torch.bfloat16, layout.padded, block, lanes),
             mean=dense.dots(torch.bfloat16, layout.padded, block, lanes),
             is_allotted=geometry.is_allotted,
+            refined=product(torch.float32, width, block, lanes) if geometry.is_allotted else 0,
         )
         if not _takes_bytes(layout, form):
             in_floats = floats.score_page if side == KEYS else floats.sum_page
@@ -240,6 +241,15 @@ def dequantize(tables: Tables, side: int, origin: int, first_head: int, out: Ten
             block = levels.mT @ bases[..., :width]
             block.unflatten(1, (-1, PAGE)).add_(means[:, :, None, :width])
             out[row, :, low - origin : high - origin] = block[:, low - start : high - start]
+    for row, pins in enumerate(rows["refined"].tolist()):
+        if pins:
+            positions, found = (
+                out.new_empty(heads, pins, dtype=torch.int64),
+                out.new_empty(heads, pins, width, dtype=torch.float32),
+            )
+            copying.read_refined(address, row, side, first_head, positions.numpy(), found.numpy())
+            head, pin = ((positions >= origin) & (positions < origin + size)).nonzero().T
+            out[row, head, positions[head, pin] - origin] = found[head, pin].to(out.dtype)
     copying.copy_exact(address, tables.lengths.numpy(), side, origin, first_head, _tokens(out))
 
 

@@ -27,8 +27,8 @@ from turboquant_hf.kernels.cpu.calls import (
     store_output,
     task_of,
 )
-from turboquant_hf.kernels.cpu.copying import row_of, split_of
-from turboquant_hf.kernels.cpu.intrinsics import fetch_add, pointer, run
+from turboquant_hf.kernels.cpu.copying import refined_of, row_of, split_of
+from turboquant_hf.kernels.cpu.intrinsics import copy_bytes, fetch_add, pointer, run
 from turboquant_hf.kernels.cpu.jit import kernel
 from turboquant_hf.kernels.cpu.loops import Array, Record, borrowed, f32, scratch, take, zeros
 from turboquant_hf.kernels.cpu.softmax import MASSES, PEAK, TOTAL
@@ -44,6 +44,41 @@ def _soften(call: Record, keys: Record, scores: Array) -> None:
 
 
 @kernel
+def _exact_source(row: Record, task: Task, routines: Record, side: int) -> int:
+    """The address of the head's first exact pin."""
+    window = row.windows[side]
+    return window.tokens + (task.head * window.slots + row.refined) * routines.width * routines.itemsize
+
+
+@kernel
+def _score_slots(call: Record, keys: Record, task: Task, scores: Array) -> None:
+    """Fill [block, slots] with logits."""
+    row, queries = row_of(call.table, task.row), load_queries(call, task, keys.width, keys.width)
+    exact = np.empty((call.block, scores.shape[1] - row.refined), f32) if row.refined else scores
+    run(keys.exact, _exact_source(row, task, keys, KEYS), 0, queries.ctypes.data, exact.ctypes.data, exact.shape[1], 0)
+    if row.refined:
+        tokens, own = refined_of(row, task.head, KEYS, keys.width), np.empty((call.block, row.refined), f32)
+        run(keys.refined, tokens.ctypes.data, 0, queries.ctypes.data, own.ctypes.data, row.refined, 0)
+        _copy_columns(own, 0, scores, 0, row.refined)
+        _copy_columns(exact, 0, scores, row.refined, exact.shape[1])
+
+
+@kernel
+def _copy_columns(source: Array, first: int, target: Array, place: int, count: int) -> None:
+    for r in range(len(source)):
+        copy_bytes(np.int64(target[r].ctypes.data) + 4 * place, np.int64(source[r].ctypes.data) + 4 * first, 4 * count)
+
+
+@kernel
+def _weighted(routine: int, source: int, weights: Array, first: int, count: int, width: int) -> Array:
+    """[block, width]: the sum of so many tokens, whose weights start at that column."""
+    own, sums = np.empty((len(weights), count), f32), np.empty((len(weights), width), f32)
+    _copy_columns(weights, first, own, 0, count)
+    run(routine, source, 0, own.ctypes.data, sums.ctypes.data, count, 0)
+    return sums
+
+
+@kernel
 def _exact_scores(call: Record, keys: Record, task: Task, out: Array) -> tuple[Array, int]:
     """The weights of the pinned tokens and the window, and their count. Or else they are exchanged with the model."""
     row, side = row_of(call.table, task.row), VALUES if call.mode == WEIGHTED_SUM else KEYS
@@ -52,9 +87,7 @@ def _exact_scores(call: Record, keys: Record, task: Task, out: Array) -> tuple[A
     count = len(pins) + (end_of_sight(call, task, window.start, stop) if call.mode == ATTEND else stop) - window.start
     scores, pages = zeros(call.block * count).reshape(call.block, count), count // PAGE + 1
     if call.mode != WEIGHTED_SUM:
-        queries = load_queries(call, task, keys.width, keys.width)
-        source = window.tokens + task.head * window.slots * keys.width * keys.itemsize
-        run(keys.exact, source, 0, queries.ctypes.data, scores.ctypes.data, count, 0)
+        _score_slots(call, keys, task, scores)
     whole, sums = zeros(pages * PAGE), np.empty(MASSES + pages, f32)
     for r in range(task.taken):
         query, own = task.first + r, scores[r]
@@ -87,9 +120,11 @@ def _exact_item(call: Record, sides: Array, task: Task, out: Array) -> None:
     weights, count = _exact_scores(call, sides[KEYS], task, out)
     if call.mode != LOGITS:
         row, values = row_of(call.table, task.row), sides[VALUES]
-        window, sums = row.windows[VALUES], np.empty((call.block, values.width), f32)
-        source = window.tokens + task.head * window.slots * values.width * values.itemsize
-        run(values.exact, source, 0, weights.ctypes.data, sums.ctypes.data, count, 0)
+        source = _exact_source(row, task, values, VALUES)
+        sums = _weighted(values.exact, source, weights, row.refined, count - row.refined, values.width)
+        if row.refined:
+            tokens = refined_of(row, task.head, VALUES, values.width)
+            sums += _weighted(values.refined, np.int64(tokens.ctypes.data), weights, 0, row.refined, values.width)
         for r in range(task.taken):
             for i in range(values.width):
                 out[r, i] = sums[r, i] if task.length <= row.limit else np.nan

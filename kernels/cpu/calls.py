@@ -35,6 +35,7 @@ class Routines(NamedTuple):
     basis: int = 0
     mean: int = 0
     is_allotted: int = 0
+    refined: int = 0  # as `exact`, for float32
     heights: int = 0  # and the plan, of `ladders`
     plan: int = 0
 

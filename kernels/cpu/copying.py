@@ -6,9 +6,10 @@ import numpy as np
 
 from turboquant_hf.format.layout import PAGE
 from turboquant_hf.format.notes import UNSEEN
+from turboquant_hf.format.refined import BITS, GRID_ROWS, SHIFTS
 from turboquant_hf.kernels.cpu.intrinsics import copy_bytes, pointer, record_at, run
 from turboquant_hf.kernels.cpu.jit import kernel
-from turboquant_hf.kernels.cpu.loops import Array, Record, from_bfloat16, parts_of, scale_rows
+from turboquant_hf.kernels.cpu.loops import Array, Record, f32, from_bfloat16, parts_of, scale_rows, scratch
 from turboquant_hf.kernels.tables import ENTRY, ROW, SPLIT, record
 
 ROW_BYTES, SPLIT_BYTES, ENTRY_BYTES = ROW.itemsize, SPLIT.itemsize, ENTRY.itemsize
@@ -64,8 +65,38 @@ def append(table: int, lengths: int, rows: int, copies: int, tokens: bytes, star
 
 
 @kernel
+def refined_of(row: Record, head: int, side: int, width: int) -> Array:
+    """A head's refined pins, [pins, width] in float32."""
+    words = pointer(row.refined_words + 2 * head * (GRID_ROWS + row.refined) * width, np.uint16)
+    shift, mask, out = np.int32(SHIFTS[side]), np.int32(2 ** BITS[side] - 1), scratch(row.refined * width)
+    lowest, steps = scratch(width), scratch(width)
+    for i in range(width):
+        lowest[i], steps[i] = (
+            from_bfloat16(words[2 * side * width + i]),
+            from_bfloat16(words[(2 * side + 1) * width + i]),
+        )
+    for pin in range(row.refined):
+        own, first = out[pin * width : (pin + 1) * width], (GRID_ROWS + pin) * width
+        for i in range(width):
+            own[i] = lowest[i] + steps[i] * f32(np.int32(np.int32(words[first + i]) >> shift & mask))
+    return out.reshape(row.refined, width)
+
+
+@kernel
+def read_refined(table: int, index: int, side: int, first_head: int, positions: Array, vectors: Array) -> None:
+    """Of some of a row's heads: [heads, pins], and [heads, pins, width]."""
+    row = row_of(table, index)
+    for head in range(len(vectors)):
+        pins = pointer(row.pins + 4 * (first_head + head) * row.windows[side].pinned, np.int32)
+        found = refined_of(row, first_head + head, side, vectors.shape[2])
+        for pin in range(row.refined):
+            positions[head, pin] = pins[pin]
+            copy_bytes(np.int64(vectors[head, pin].ctypes.data), np.int64(found[pin].ctypes.data), 4 * found.shape[1])
+
+
+@kernel
 def copy_exact(table: int, lengths: Array, side: int, origin: int, first_head: int, tokens: bytes) -> None:
-    """Write pinned and recent tokens in their places in the TOKENS given."""
+    """Write exact pins and recent tokens in their places in the TOKENS given."""
     out = np.frombuffer(tokens, TOKENS)[0]
     size = out.width * out.itemsize
     for index in range(len(lengths)):
@@ -73,7 +104,7 @@ def copy_exact(table: int, lengths: Array, side: int, origin: int, first_head: i
         window, length = row.windows[side], min(lengths[index, 0], row.limit)
         for head in range(out.heads):
             pins = pointer(row.pins + 4 * (first_head + head) * window.pinned, np.int32)
-            for slot in range(window.pinned + length - window.start):
+            for slot in range(row.refined, window.pinned + length - window.start):
                 position = pins[slot] if slot < window.pinned else window.start + slot - window.pinned
                 if origin <= position < origin + out.count:
                     target = _vector(out, index, head, position - origin)

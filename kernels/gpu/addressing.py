@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from turboquant_hf.format import layout
+from turboquant_hf.format import layout, refined
 from turboquant_hf.kernels import tables
 from turboquant_hf.kernels.gpu.even import PAGE, plan_of, scale_row_of
 
@@ -17,8 +17,8 @@ def _places(kind: np.dtype, names: str) -> list[tl.constexpr]:
 
 
 # Where each field of `kernels.tables` is in its record.
-END, LIMIT, FIRST_SPLIT, SPLITS, PINS, MARKS, LOG, LOG_SIZE, COUNTS, WINDOWS = _places(
-    tables.ROW, "end limit first_split splits pins marks log log_size counts windows"
+END, LIMIT, FIRST_SPLIT, SPLITS, PINS, REFINED, REFINED_WORDS, MARKS, LOG, LOG_SIZE, COUNTS, WINDOWS = _places(
+    tables.ROW, "end limit first_split splits pins refined refined_words marks log log_size counts windows"
 )
 TOKENS, SLOTS, PINNED, START = _places(tables.WINDOW, "tokens slots pinned start")
 OWNER, FIRST_PAGE, PAGES, ENTRIES, FRAMES = _places(tables.SPLIT, "row page pages entries frames")
@@ -28,6 +28,7 @@ ROW_WORDS, WINDOW_WORDS, SPLIT_WORDS, FRAME_WORDS, ENTRY_WORDS = (
     tl.constexpr(kind.itemsize // 8) for kind in (tables.ROW, tables.WINDOW, tables.SPLIT, tables.FRAME, tables.ENTRY)
 )
 KEYS, VALUES = tl.constexpr(layout.KEYS), tl.constexpr(layout.VALUES)
+_GRID_ROWS, _VALUE_BITS = tl.constexpr(refined.GRID_ROWS), tl.constexpr(refined.BITS[layout.VALUES])
 # Pins that are compared at once.
 PIN_TILE = tl.constexpr(16)
 
@@ -257,6 +258,27 @@ def positions_of(
 
 
 @triton.jit
+def _load_refined(
+    record: tl.tensor,
+    head: tl.tensor,
+    slots: tl.tensor,
+    channels: tl.tensor,
+    wanted: tl.tensor,
+    WIDTH: tl.constexpr,
+    SIDE: tl.constexpr,
+) -> tl.tensor:
+    """[slots, channels] in float32, where they are `wanted`."""
+    words = (
+        aligned(tl.load(record + REFINED_WORDS), tl.uint16) + head * (tl.load(record + REFINED) + _GRID_ROWS) * WIDTH
+    )
+    grid = (words + 2 * SIDE * WIDTH).to(tl.pointer_type(tl.bfloat16)) + channels[None, :]
+    lowest, step = tl.load(grid, (channels < WIDTH)[None, :]), tl.load(grid + WIDTH, (channels < WIDTH)[None, :])
+    codes = tl.load(words + (slots + _GRID_ROWS)[:, None] * WIDTH + channels[None, :], wanted)
+    codes = codes >> _VALUE_BITS if SIDE == KEYS else codes & 2**_VALUE_BITS - 1
+    return lowest.to(tl.float32) + step.to(tl.float32) * codes.to(tl.float32)
+
+
+@triton.jit
 def load_exact(
     record: tl.tensor,
     head: tl.tensor,
@@ -270,7 +292,12 @@ def load_exact(
     """Those positions, and the tokens in float32, or zeros."""
     tokens, positions = window_of(record, head, WIDTH, DTYPE, SIDE)[0], positions_of(record, head, length, slots, SIDE)
     wanted = (positions >= 0)[:, None] & (channels < WIDTH)[None, :]
-    tile = tl.load(tokens + slots.to(tl.int64)[:, None] * WIDTH + channels[None, :], wanted, other=0.0).to(tl.float32)
+    refined = tl.load(record + REFINED).to(tl.int32)
+    is_refined, places = (slots < refined)[:, None], slots.to(tl.int64)[:, None] * WIDTH + channels[None, :]
+    tile = tl.load(tokens + places, wanted & ~is_refined, other=0.0).to(tl.float32)
+    if tl.min(slots) < refined:
+        wanted &= is_refined
+        tile = tl.where(wanted, _load_refined(record, head, slots, channels, wanted, WIDTH, SIDE), tile)
     return positions, tile
 
 

@@ -21,6 +21,7 @@ from turboquant_hf.kernels.gpu.addressing import (
     FIRST_SPLIT,
     KEYS,
     PAGES,
+    REFINED,
     ROW_WORDS,
     SPLIT_WORDS,
     VALUES,
@@ -31,7 +32,7 @@ from turboquant_hf.kernels.gpu.codes import PAGE, Codebooks
 from turboquant_hf.kernels.gpu.launching import Strided
 from turboquant_hf.kernels.gpu.merging import LOG2_E, LOWEST
 
-# The first pins, and as many of the latest tokens, by which a split judges its pages.
+# The first exact pins, and as many of the latest tokens, by which a split judges its pages.
 SAMPLED = tl.constexpr(8)
 
 
@@ -167,8 +168,9 @@ def _negligible(layer: tl.tuple, asked: tl.tuple, starts: tl.tensor, mask: tl.tu
     A few exact tokens hold most of the attention wherever there is much to skip, so each program weighs those itself.
     """
     record, index = asked.work.record, tl.arange(0, 2 * SAMPLED)
-    count = tl.maximum(at.slots_in_use(record, asked.work.length, KEYS), 2 * SAMPLED)
-    scores = _exact_scores(asked, tl.where(index < SAMPLED, index, index + count - 2 * SAMPLED), starts, mask, SHAPE)
+    first = tl.load(record + REFINED).to(tl.int32)
+    latest = tl.maximum(at.slots_in_use(record, asked.work.length, KEYS) - 2 * SAMPLED, first)
+    scores = _exact_scores(asked, index + tl.where(index < SAMPLED, first, latest), starts, mask, SHAPE)
     peak = tl.maximum(tl.max(scores, 0), LOWEST)
     oldest = tl.load(layer.table + layer.rows * ROW_WORDS + tl.load(record + FIRST_SPLIT) * SPLIT_WORDS + FIRST_PAGE)
     share = asked.factors.skip / (tl.cdiv(tl.load(record + END), PAGE) - oldest).to(tl.float32)

@@ -1,6 +1,6 @@
 """What each Triton kernel is compiled for, and how it is launched. A `Gpu` decides all of it."""
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -129,7 +129,13 @@ def pieces(layout: Layout | None, tiles: Tiling) -> Pieces:
         return Pieces(())
     cut, method = [], layout.method
     for group in layout.groups:
-        whole = Piece(*astuple(group), tiles.tiers, tiles.tiny, not method.is_scalar, method.has_byte_scales)
+        whole = Piece(
+            **asdict(group),
+            tiers=tiles.tiers,
+            tiny=tiles.tiny,
+            is_polar=not method.is_scalar,
+            has_byte_scales=method.has_byte_scales,
+        )
         done = 0
         while done < group.chunks:
             chunks = min(1 << ((group.chunks - done).bit_length() - 1), tiles.chunks)

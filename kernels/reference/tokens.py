@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from turboquant_hf.format import refined
 from turboquant_hf.format.allotted import Allotted, Record
 from turboquant_hf.format.layout import KEYS, PAGE
 from turboquant_hf.format.notes import HIDDEN, LOG_SPACING, SEEN, UNSEEN
@@ -44,17 +45,27 @@ class Layer:
         window, (_, width, dtype, _) = self.rows.part("windows", side), self.tables.geometry.sides[side]
         return window["tokens"] + (heads * window["slots"] + slots) * (width * dtype.itemsize)
 
+    def _refined(self, side: int, heads: Tensor) -> Tensor:
+        """[rows, heads, the most that a row has, width]."""
+        tables, count = self.tables, self.rows["refined"]
+        rows, width = self.arange(refined.GRID_ROWS + tables.extent.refined), tables.geometry.sides[side].width
+        addresses = self.rows["refined_words"] + (heads * (refined.GRID_ROWS + count) + rows) * 2 * width
+        return refined.decoded(fetch(tables, addresses, width, torch.int16), side)
+
     def exact(self, side: int, heads: range | None = None) -> tuple[Tensor, Tensor]:
         """Positions [rows, heads, slots], or -1, and the tokens there, or zeros."""
         tables, window, head = self.tables, self.rows.part("windows", side), self._heads(side, heads)
         slots = self.arange(tables.extent.key_slots if side == KEYS else tables.extent.value_slots)
         pins = fetch(tables, self.rows["pins"] + 4 * (head * window["pinned"] + slots), 1, torch.int32)[..., 0]
         positions = torch.where(slots < window["pinned"], pins, window["start"] + slots - window["pinned"])
-        held = (positions >= 0) & (positions < self.lengths) & (slots < window["slots"])
+        held = (positions >= 0) & (positions < self.lengths) & (slots < self.rows["refined"] + window["slots"])
         _, width, dtype, _ = tables.geometry.sides[side]
-        vectors = fetch(tables, self._addresses(side, head, slots).where(held, 0), width, dtype).where(
-            held[..., None], 0
-        )
+        is_exact = held & (slots >= self.rows["refined"])
+        vectors = fetch(tables, self._addresses(side, head, slots).where(is_exact, 0), width, dtype)
+        if tables.extent.refined:
+            own = vectors[:, :, : tables.extent.refined]
+            own.copy_(own.where(is_exact[..., : own.shape[2], None], self._refined(side, head).to(dtype)))
+        vectors = vectors.where(held[..., None], 0)
         overrun = (self.lengths > self.rows["limit"])[..., None]
         return positions.where(held, -1), vectors.masked_fill(overrun, torch.nan)
 

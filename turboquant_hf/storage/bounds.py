@@ -87,9 +87,8 @@ class Bounds(NamedTuple):
         log_size = schedule.log_size(recipe, is_adaptive, length + PAGE, -math.inf if is_decoding else math.inf)
         if is_adaptive and not is_packed:
             log_size = schedule.first_log_size(recipe, self.geometry.width, max(capacities))
-        shape = TailShape(
-            forms, tuple(capacities), self.settings.pins(length) * is_packed, log_size * bool(self.geometry.layouts)
-        )
+        pins, refined = self.settings.pins(length) * is_packed, self.settings.refined(self.geometry, length) * is_packed
+        shape = TailShape(forms, tuple(capacities), pins, log_size * bool(self.geometry.layouts), refined)
         return 2 * shape.spec[0][0] + 8 * (ROW_WORDS + forms[KEYS].heads + 2)
 
     def _late_queries(self, length: int) -> int:

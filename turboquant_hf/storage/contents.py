@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from turboquant_hf.format.layout import KEYS, VALUES
+from turboquant_hf.format.refined import GRID_ROWS
 from turboquant_hf.policy.planning import Tally
 from turboquant_hf.storage.history import History, mapped
 from turboquant_hf.storage.pool import PagePool
@@ -34,9 +35,11 @@ def contents_of(
         (_, shape, starts), parts = row.tail, Parts(*(part[0] for part in row.tail.parts))
         keys, values = (copy(parts[side][:, : shape.pinned(side) + length - starts[side]]) for side in (KEYS, VALUES))
         pins, marks = copy(parts.pins), copy(parts.marks[: length - row.history.end])
+        is_unused, refined = pins[..., None] < 0, copy(parts.refined)
+        refined[:, GRID_ROWS:].masked_fill_(is_unused[:, : shape.refined], 0)
         for side, window in enumerate((keys, values)):
-            window[:, : shape.pinned(side)].masked_fill_(pins[:, : shape.pinned(side), None] < 0, 0)
-        return Parts(keys, values, pins, copy(parts.scores), marks, copy(parts.log))
+            window[:, : shape.pinned(side)].masked_fill_(is_unused[:, shape.refined :][:, : shape.pinned(side)], 0)
+        return Parts(keys, values, pins, copy(parts.scores), marks, copy(parts.log), refined)
 
     histories = mapped([row.history for row in rows], lambda own: [x.tensor.to(device, copy=not borrows) for x in own])
     own = zip(rows, lengths, histories, strict=True)

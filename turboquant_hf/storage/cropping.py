@@ -51,7 +51,7 @@ def into_pages(row: Row, pool: PagePool, length: int, old_length: int) -> Row:
     cut = next(run for page, run in row.history.placed() if (page + run.pages) * PAGE >= length)
     # A blank page cannot be finished with other tokens, so what is left of it becomes exact again.
     end = length // PAGE * PAGE if cut.segment.is_blank else length
-    shape = shape if end else shape._replace(pins=0)
+    shape = shape if end else shape._replace(pins=0, refined=0)
     starts = tuple(end if form.packs else start for form, start in zip(shape.forms, row.tail.starts, strict=True))
     tail = Tail(pool.tail(shape.spec), shape, starts)
     new = Tails.of([tail], length)

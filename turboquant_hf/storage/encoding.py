@@ -90,14 +90,14 @@ class Encoding:
     def _means(self, side: int, layout: Layout, pieces: Sequence[Piece], vectors: Tensor, typical: Tensor) -> Tensor:
         """[jobs, heads, pages, padded]."""
         if not layout.method.is_adaptive:
-            shared = self.centre(side, [piece.segment for piece in pieces])
-            return shared[:, :, None].expand(-1, -1, len(pieces[0].pages), -1)
+            centre = self.centre(side, [piece.segment for piece in pieces])
+            return centre[:, :, None].expand(-1, -1, len(pieces[0].pages), -1)
         if pieces[0].unfinished:
             return _stacked([piece.unfinished.means[side] for piece in pieces if piece.unfinished]).transpose(1, 2)
         shared, pages = self._mean_pages(layout, pieces[0]), len(pieces[0].pages)
         step = shared * PAGE * at_once(self.layer, _FLOAT_COPY * vectors[:, :, : shared * PAGE].numel())
         parts = zip(vectors.split(step, 2), self._of_jobs(typical, pieces).split(step, 1), strict=True)
-        means = [mean(own, or_all(valid)) for part in parts for own, valid in grouped(*part, shared * PAGE)]
+        means = [mean(own, or_all(valid)) for x, flags in parts for own, valid in grouped(x, flags, shared * PAGE)]
         return torch.cat(means, 2)[:, :, :, None].expand(-1, -1, -1, shared, -1).flatten(2, 3)[:, :, :pages]
 
     def _encode(

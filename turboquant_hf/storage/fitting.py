@@ -128,11 +128,11 @@ class Fitting:
         own = torch.arange(self.first, self.length, dtype=torch.int32, device=self.layer.device).where(self.is_real, -1)
         pins = parts.pins.where(parts.pins < self.first, -1)
         is_held = torch.cat([pins >= 0, self.is_real[:, None].expand(-1, pins.shape[1], -1)], 2)
-        keys, values = (
-            keep(torch.cat([parts[side][:, :, : pins.shape[2]], x], 2).float(), is_held) for side, x in enumerate(pair)
-        )
+        held = ([*self.tails.refined(side), parts[side][:, :, : self.tails.shape.pins]] for side in (KEYS, VALUES))
+        keys, values = (keep(torch.cat([*own, x], 2).float(), is_held) for own, x in zip(held, pair, strict=True))
         tokens = sensitivity.Tokens(keys, values, pins, own)
-        exact = (settings.sliding_window, settings.recipe.window, settings.pins(self.length))
+        pinned = settings.pins(self.length) + settings.refined(self.layer.geometry, self.length)
+        exact = (settings.sliding_window, settings.recipe.window, pinned)
         return sensitivity.weights(tokens, *latest, [x.matrix for x in moments], *exact).cpu().numpy()
 
     def _allotted(self) -> Iterable[Segment[Block]]:

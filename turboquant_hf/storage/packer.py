@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,8 +20,8 @@ from turboquant_hf.storage.batches import Batch, Job, batch_size, batches
 from turboquant_hf.storage.encoding import Encoding, Piece
 from turboquant_hf.storage.history import History, Run, Segment
 from turboquant_hf.storage.pool import Block
+from turboquant_hf.storage.repinning import Repinning
 from turboquant_hf.storage.sequences import Sequences
-from turboquant_hf.storage.tails import Tails
 
 # Query vectors a head that a prompt adds to a fit.
 _PROMPT_QUERIES = 1024
@@ -112,13 +113,8 @@ class Packer(Batch):
             job.row._replace(history=new, tally=plan.tally)
             for job, new, plan in zip(self.jobs, histories, plans, strict=True)
         ]
-        pins, pinned = self._pins(plans, is_real, is_sink)
-
-        def pin(new: Tails) -> None:
-            for side, vectors in pinned.items():
-                new.parts[side][:, :, : new.shape.pins] = vectors
-            new.parts.pins.copy_(pins.positions)
-            new.parts.scores.copy_(pins.scores)
+        sinks, sample = [len(plan.tally.sinks) for plan in plans], partial(self._queries, pinning.QUERIES, spread=False)
+        pins = Repinning(self.jobs, self.tails, self.end).chosen(sinks, is_real, is_sink, sample)
 
         old, settings, is_fixed = self.tails.shape, self.layer.settings, bool(self.layer.fixed)
         is_lean, room = self.prompt_tokens > schedule.STEP_TOKENS and not is_fixed, settings.recipe.window + PAGE
@@ -129,8 +125,10 @@ class Packer(Batch):
             log_size = min(log_size, max(schedule.PIN_QUERIES, kept))
         capacities = tuple(capacity if form.packs else x for form, x in zip(old.forms, old.capacities, strict=True))
         starts = tuple(self.end if form.packs else x for form, x in zip(old.forms, self.tails.starts, strict=True))
-        shape = old._replace(capacities=capacities, pins=pins.positions.shape[2], log_size=log_size)
-        self.rewrite(shape, starts, pin, rows)
+        shape = old._replace(
+            capacities=capacities, pins=pins.exact_count, log_size=log_size, refined=pins.refined_count
+        )
+        self.rewrite(shape, starts, pins.write, rows)
 
     def _segments(self, plans: list[Plan], is_real: Tensor, is_typical: Tensor) -> Iterator[Segment[Block] | None]:
         """What each job codes its pages in. Jobs keep their order, since layers pass on bits."""
@@ -164,39 +162,6 @@ class Packer(Batch):
             return History(tuple(runs), pages[0], self.end)
         return History((*(old.runs[:-1] if kind == Kind.UNFINISHED else old.runs), *runs), old.first, self.end)
 
-    def _candidates(self, side: int, positions: Tensor) -> Tensor:
-        tails = self.tails
-        if tails.shape.forms[side].packs:
-            return tails.parts[side][:, :, : positions.shape[2]]
-        # A side that is never packed has no pins, and every token in its window.
-        return pinning.gather(tails.parts[side], (positions.long() - tails.starts[side]).clamp_min(0))
-
-    def _pins(self, plans: list[Plan], is_real: Tensor, is_sink: Tensor) -> tuple[pinning.Pins, dict[int, Tensor]]:
-        """The new pins, and each packed side's tokens for them."""
-        parts, count, device = self.tails.parts, self.end - self.start, self.layer.device
-        limits = [
-            (own.needed_from(self.length), own.visible_from(self.length), own.pins(self.length, len(plan.tally.sinks)))
-            for own, plan in zip((job.layer.settings for job in self.jobs), plans, strict=True)
-        ]
-        if not (most := max(pins for *_, pins in limits)):
-            return pinning.Pins(*(x[..., :0] for x in (parts.pins, parts.pins, parts.scores))), {}
-        needed, visible, wanted = torch.tensor(limits, device="cpu").to(device, non_blocking=True).T[..., None, None]
-        fresh = torch.arange(self.start, self.end, dtype=torch.int32, device=device).expand(*parts.pins.shape[:2], -1)
-        positions = torch.cat([parts.pins, fresh], 2)
-        usable = positions >= needed
-        usable[..., -count:] &= is_real[:, None, :count]
-        # Tokens that are kept only in case of a crop draw no attention.
-        is_visible = usable & (positions >= visible)
-        if sample := self._queries(pinning.QUERIES, spread=False):
-            scores = pinning.attention(self._candidates(KEYS, positions), is_visible, sample)
-        else:
-            scores = pinning.quietness(self._candidates(VALUES, positions)) * is_visible
-        pins = pinning.choose(positions, usable, scores, parts.scores, is_sink[:, :count], most)
-        if any(own < most for *_, own in limits):
-            pins.positions.masked_fill_(torch.arange(pins.positions.shape[2], device=device) >= wanted, -1)
-        sides = (side for side, form in enumerate(self.tails.shape.forms) if form.packs)
-        return pins, {side: pinning.gather(self._candidates(side, positions), pins.sources) for side in sides}
-
 
 def _slices(kinds: Iterable[object], most: int) -> Iterator[slice]:
     """Of neighbours of one kind, up to so many."""
@@ -211,7 +176,8 @@ def _coding(job: Job) -> tuple[tuple[str, bool], ...]:
 def _likeness(job: Job) -> Hashable:
     """Bits and methods may differ, so that a tuned recipe's layers are packed together too."""
     layer, settings, recipe = job.layer, job.layer.settings, job.layer.settings.recipe
-    pins, shown = settings.pins(job.length), (settings.has_queries, settings.is_blind)
+    pins = settings.pins(job.length), settings.refined(layer.geometry, job.length)
+    shown = (settings.has_queries, settings.is_blind)
     return layer.geometry.is_adaptive, recipe.window, pins, recipe.seed, shown, bool(job.row.history.segment)
 
 

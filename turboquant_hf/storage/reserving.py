@@ -11,11 +11,12 @@ from torch import Tensor
 from turboquant_hf.format.bases import plain_basis
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES, pages_for
 from turboquant_hf.kernels.backend import Backend, backend_for
-from turboquant_hf.kernels.tables import PAGE_WORDS, ROW_WORDS, SPLIT_WORDS, Extent, Geometry, Tables
+from turboquant_hf.kernels.tables import ENDLESS, PAGE_WORDS, ROW_WORDS, SPLIT_WORDS, Extent, Geometry, Tables
 from turboquant_hf.policy import allotting, pinning, refitting, schedule
 from turboquant_hf.recipe import Recipe
-from turboquant_hf.storage.pool import Commons, PagePool, Reserve, bookkeeping, rows_for
+from turboquant_hf.storage.pool import PagePool, Reserve, bookkeeping, rows_for
 from turboquant_hf.storage.rows import Row, memory_of, table_of
+from turboquant_hf.storage.settings import Settings
 from turboquant_hf.storage.tails import Form, TailShape
 
 
@@ -27,17 +28,26 @@ def listable_stretches(pages: int) -> int:
 class Sizes(NamedTuple):
     geometry: Geometry
     forms: tuple[Form, ...]
-    recipe: Recipe
-    extra_key_bits: int
+    settings: Settings
     max_length: int
     rows: int
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.settings.recipe
+
+    @property
+    def refined(self) -> int:
+        """A saved row may bring the most that its recipe allows."""
+        return self.settings.refined(self.geometry, ENDLESS)
 
     def _largest_tail(self) -> TailShape:
         """That a step can meet."""
         waiting = schedule.packing_length(self.recipe, max(form.width for form in self.forms), 0)
         capacities = (min(waiting if form.packs else self.max_length, self.max_length) for form in self.forms)
         spare = schedule.STEP_TOKENS + PAGE
-        return TailShape(self.forms, tuple(x + spare for x in capacities), pinning.MOST_PINS, schedule.FIT_QUERIES)
+        room = tuple(x + spare for x in capacities)
+        return TailShape(self.forms, room, pinning.MOST_PINS, schedule.FIT_QUERIES, self.refined)
 
     def _reserve(self, backend: Backend) -> int:
         """In rows of the pool: every page, a segment and a tail. Until the first fit, the tail borrows the pages' room.
@@ -54,7 +64,7 @@ class Sizes(NamedTuple):
             page += layout.page_rows(heads) + means * layout.method.is_adaptive
             segment += means
             if layout.method.is_allotted:
-                bits = self.recipe.mean_bits + self.extra_key_bits * (side == KEYS)
+                bits = self.recipe.mean_bits + self.settings.extra_key_bits * (side == KEYS)
                 page += math.ceil((bits + allotting.REACH * (not backend.FOLLOWS_ADDRESSES)) * heads * len(layout.bits))
             if layout.method.is_allotted or layout.method.is_adaptive or not backend.FOLLOWS_ADDRESSES:
                 basis = plain_basis(layout, self.geometry.seed, torch.device("cpu"))
@@ -63,16 +73,18 @@ class Sizes(NamedTuple):
             tail = rows_for(*self._largest_tail().spec)
             return self.rows * (2 * pages * page + listable_stretches(pages + 1) * segment + 4 * tail)
         capacities = (min(self.recipe.window + PAGE, held) if form.packs else held for form in self.forms)
-        tail = rows_for(*TailShape(self.forms, tuple(capacities), self.recipe.pinned, schedule.PIN_QUERIES).spec)
+        shape = TailShape(self.forms, tuple(capacities), self.recipe.pinned, schedule.PIN_QUERIES, self.refined)
+        tail = rows_for(*shape.spec)
         return self.rows * (pages * page + segment * bool(pages) + tail)
 
-    def allocate(self, pool: PagePool, commons: Commons, reserves: bool) -> Tables:
+    def allocate(self, pool: PagePool) -> Tables:
         """Give the pool its reserve, and make the fixed tables."""
         backend = backend_for(pool.device, self.geometry.sides)
-        pool.reserve = Reserve(self._reserve(backend) if reserves or not backend.FOLLOWS_ADDRESSES else 1, pool.device)
+        reserves = self.settings.reserves or not backend.FOLLOWS_ADDRESSES
+        pool.reserve = Reserve(self._reserve(backend) if reserves else 1, pool.device)
         if backend.FOLLOWS_ADDRESSES:
-            pool.commons = commons
-            commons.reserves[pool.reserve] = None
+            pool.commons = self.settings.commons
+            pool.commons.reserves[pool.reserve] = None
         backend.prepare(self.geometry, pool.device)
         torch._dynamo.mark_static_address(pool.reserve.words)
         return self._tables(backend, pool.device)
@@ -82,7 +94,8 @@ class Sizes(NamedTuple):
         pages, tail = pages_for(self.max_length) if self.geometry.layouts else 0, self._largest_tail()
         even = -(-self.rows * pages // backend.split_pages(device, self.rows * pages * self.forms[KEYS].heads))
         splits = min(even + self.rows * listable_stretches(pages), self.rows * pages)
-        extent = Extent(self.rows, splits, pages, tail.slots(KEYS), tail.slots(VALUES))
+        key_slots, value_slots = (tail.refined + tail.slots(side) for side in (KEYS, VALUES))
+        extent = Extent(self.rows, splits, pages, key_slots, value_slots, tail.refined)
         words = self.rows * (ROW_WORDS + pages * PAGE_WORDS) + splits * SPLIT_WORDS
         table = torch.zeros(words, dtype=torch.int64, device=device)
         lengths = table.new_zeros(self.rows, max(form.heads for form in self.forms))

@@ -76,9 +76,12 @@ def _describe_tails(records: np.ndarray, tails: list[Tail], longest: int) -> Non
     records["marks"] = where["marks"] * [tail.shape.marks > 0 for tail in tails]
     records["log_size"] = [tail.shape.log_size for tail in tails]
     windows = records["windows"]
-    windows["tokens"], windows["start"] = places[:, :2], [tail.starts for tail in tails]
+    refined = np.array([[tail.shape.refined] for tail in tails])
+    records["refined"], records["refined_words"] = refined[:, 0], where["refined"]
+    windows["tokens"] = places[:, :2] - refined * [form.width * form.dtype.itemsize for form in tails[0].shape.forms]
+    windows["start"] = [tail.starts for tail in tails]
     windows["slots"] = [(tail.shape.slots(KEYS), tail.shape.slots(VALUES)) for tail in tails]
-    windows["pinned"] = [(tail.shape.pinned(KEYS), tail.shape.pinned(VALUES)) for tail in tails]
+    windows["pinned"] = refined + [(tail.shape.pinned(KEYS), tail.shape.pinned(VALUES)) for tail in tails]
 
 
 def table_of(
@@ -87,8 +90,13 @@ def table_of(
     """The table, on the host, with splits of at most `split_pages`. It has the `room` given, or just what it needs."""
     device, sizes = counts.device, [[-(-pages // split_pages) for _, pages in row.history.stretches] for row in rows]
     totals = [sum(each) for each in sizes]
-    slots = (max(row.tail.shape.slots(side) for row in rows) for side in (KEYS, VALUES))
-    extent = room or Extent(len(rows), sum(totals), max(row.history.pages for row in rows), *slots)
+    key_slots, value_slots = (
+        max(row.tail.shape.refined + row.tail.shape.slots(side) for row in rows) for side in (KEYS, VALUES)
+    )
+    refined = max(row.tail.shape.refined for row in rows)
+    extent = room or Extent(
+        len(rows), sum(totals), max(row.history.pages for row in rows), key_slots, value_slots, refined
+    )
     if sum(totals) > extent.splits:
         raise RuntimeError("this layer has more segments than its preallocated table can list")
     at = len(rows) * ROW_WORDS + extent.splits * SPLIT_WORDS

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES
 from turboquant_hf.format.notes import UNSEEN
+from turboquant_hf.format.refined import GRID_ROWS
 from turboquant_hf.kernels.backend import backend_for
 from turboquant_hf.kernels.tables import ENDLESS, Geometry, Tables
 from turboquant_hf.policy import schedule
@@ -318,9 +319,7 @@ class Sequences:
         """Fixed tables for so many rows, and a reserve in `pool`, if the layer has a `max_length`."""
         if not self.settings.max_length or not rows:
             return None
-        recipe, extra_bits = self.settings.recipe, self.settings.extra_key_bits
-        sizes = reserving.Sizes(self.geometry, self.forms, recipe, extra_bits, self.settings.max_length, rows)
-        return sizes.allocate(pool, self.settings.commons, self.settings.reserves)
+        return reserving.Sizes(self.geometry, self.forms, self.settings, self.settings.max_length, rows).allocate(pool)
 
     def adopt_fixed(self, fixed: Tables | None) -> None:
         if fixed:
@@ -342,7 +341,8 @@ class Sequences:
             recipe, state = self.settings.recipe, (bool(row.history.runs), bool(self.fixed))
             sides = zip(row.starts, self.forms, strict=True)
             capacities = (schedule.capacity(recipe, row.length - start, form.packs, *state) for start, form in sides)
-            return TailShape(self.forms, tuple(capacities), row.parts.pins.shape[1], row.parts.log.shape[1])
+            pins, refined = row.parts.pins.shape[1], row.parts.refined[:, GRID_ROWS:].shape[1]
+            return TailShape(self.forms, tuple(capacities), pins - refined, row.parts.log.shape[1], refined)
 
         with bookkeeping(device):
             fixed = self.fix(len(contents), pool := PagePool(device))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from turboquant_hf.format.layout import KEYS, VALUES
 from turboquant_hf.kernels.tables import ENDLESS, Geometry, Side
 from turboquant_hf.policy import pinning, schedule
 from turboquant_hf.policy.allotting import Account
@@ -51,6 +52,11 @@ class Settings:
     def pins(self, length: int, sinks: int = 0) -> int:
         """For a row that is packed at this length."""
         return pinning.count(self.recipe, schedule.packing_end(self.recipe, length), sinks)
+
+    def refined(self, geometry: Geometry, length: int) -> int:
+        """Likewise. A key and its value share words, so they must be of one width."""
+        is_possible = geometry.is_allotted and geometry.sides[KEYS].width == geometry.sides[VALUES].width
+        return pinning.refined_count(self.recipe, schedule.packing_end(self.recipe, length)) * is_possible
 
     def visible_from(self, length: int) -> int:
         """The first position that the token after `length` others may see."""

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from turboquant_hf.format import refined
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES
 from turboquant_hf.policy.queries import latest_ordinals
 from turboquant_hf.storage.pool import Block, Spec
@@ -31,10 +32,11 @@ class Parts(NamedTuple):
 
     keys: Tensor  # [heads, pins + capacity, width]; a side that is never packed has no pins
     values: Tensor
-    pins: Tensor  # [heads, pins] int32: positions, or -1
-    scores: Tensor  # [heads, pins] float32
+    pins: Tensor  # [heads, refined + pins] int32: positions, or -1
+    scores: Tensor  # [heads, refined + pins] float32
     marks: Tensor  # [capacity] int16
     log: Tensor  # [heads, log size, key width] bf16
+    refined: Tensor  # [heads, rows, key width] int16, as `format.refined` defines. With no such pins it has no rows.
 
 
 class TailShape(NamedTuple):
@@ -42,6 +44,7 @@ class TailShape(NamedTuple):
     capacities: tuple[int, ...] = (0, 0)  # for recent tokens
     pins: int = 0
     log_size: int = 0
+    refined: int = 0
 
     def pinned(self, side: int) -> int:
         return self.pins * self.forms[side].packs
@@ -74,8 +77,9 @@ def _words(shape: tuple[int, ...], dtype: torch.dtype) -> int:
 def _specs(shape: TailShape) -> list[Spec]:
     windows = [((form.heads, shape.slots(side), form.width), form.dtype) for side, form in enumerate(shape.forms)]
     heads, width = shape.forms[KEYS][:2]
-    pins, log = (heads, shape.pins), (heads, shape.log_size, width)
-    return [*windows, (pins, torch.int32), (pins, torch.float32), ((shape.marks,), torch.int16), (log, torch.bfloat16)]
+    pins = [((heads, shape.refined + shape.pins), dtype) for dtype in (torch.int32, torch.float32)]
+    notes: list[Spec] = [((shape.marks,), torch.int16), ((heads, shape.log_size, width), torch.bfloat16)]
+    return [*windows, *pins, *notes, ((heads, shape.refined and refined.GRID_ROWS + shape.refined, width), torch.int16)]
 
 
 @cache
@@ -116,6 +120,10 @@ class Tails:
         """[rows, heads, tokens, width], between two positions."""
         return self.parts[side].narrow(2, self.shape.pinned(side) + start - self.starts[side], stop - start)
 
+    def refined(self, side: int) -> list[Tensor]:
+        """Those pins' vectors, if there are any, to go before the exact ones'."""
+        return [refined.decoded(self.parts.refined, side)] if self.shape.refined else []
+
     @property
     def marks_start(self) -> int:
         return self.starts[KEYS if self.shape.forms[KEYS].packs else VALUES]
@@ -140,8 +148,10 @@ class Tails:
             self.parts.log.index_copy_(2, index % self.shape.log_size, old.parts.log[:, :, index % old.shape.log_size])
 
     def take_pins(self, old: "Tails") -> None:
-        if self.shape.pins:
+        if self.shape.pins or self.shape.refined:
             for side in (KEYS, VALUES):
                 self.parts[side][:, :, : self.shape.pinned(side)] = old.parts[side][:, :, : self.shape.pinned(side)]
             self.parts.pins.copy_(old.parts.pins)
             self.parts.scores.copy_(old.parts.scores)
+        if self.shape.refined:
+            self.parts.refined.copy_(old.parts.refined)

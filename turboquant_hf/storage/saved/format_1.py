@@ -146,6 +146,7 @@ def read_layer(
             tallies[row] = Tally(real, fitted_on, min(max(end - real, 0) + pinning.FIRST_TOKENS, end), tuple(sinks))
 
     marks = torch.zeros(batch, (entry.length - histories[0].end) * bool(geometry.layouts), dtype=torch.int16)
-    parts = (Parts(*row) for row in zip(*windows, positions, scores, marks, log, strict=True))
+    refined = marks.new_empty(batch, heads, 0, sides[0].width)
+    parts = (Parts(*row) for row in zip(*windows, positions, scores, marks, log, refined, strict=True))
     starts = tuple(side.start for side in saved)
     return geometry, [Contents(entry.length, starts, *row) for row in zip(parts, histories, tallies, strict=True)]

@@ -12,13 +12,15 @@ from turboquant_hf.format.allotted import BITS, Allotted, Record
 from turboquant_hf.format.bases import plain_basis
 from turboquant_hf.format.codebooks import MAX_BITS
 from turboquant_hf.format.layout import KEYS, PAGE, VALUES, Layout, pages_for
-from turboquant_hf.kernels.tables import Geometry, Side
+from turboquant_hf.format.refined import GRID_ROWS
+from turboquant_hf.kernels.tables import ENDLESS, Geometry, Side
+from turboquant_hf.policy.pinning import MOST_PINS
 from turboquant_hf.policy.planning import Tally
 from turboquant_hf.storage.contents import Contents
 from turboquant_hf.storage.history import Frame, History, Run, Segment
 from turboquant_hf.storage.saved import header
 from turboquant_hf.storage.saved.header import SIDES, Entry, Position, SavedLayout, Size
-from turboquant_hf.storage.saved.reading import ANY, PIN_COUNTS, Reader, dtype_name, frame_of, geometry_of, require
+from turboquant_hf.storage.saved.reading import ANY, Reader, dtype_name, frame_of, geometry_of, require
 from turboquant_hf.storage.sequences import Sequences
 from turboquant_hf.storage.settings import Settings
 from turboquant_hf.storage.tails import Parts
@@ -191,7 +193,13 @@ def _runs(read: Reader, prefix: str, entry: AttentionLayer, geometry: Geometry) 
 
 
 def _row(
-    read: Reader, prefix: str, row: SavedRow, length: int, geometry: Geometry, runs: list[Run[Tensor]]
+    read: Reader,
+    prefix: str,
+    row: SavedRow,
+    length: int,
+    settings: Settings,
+    geometry: Geometry,
+    runs: list[Run[Tensor]],
 ) -> Contents:
     require(max(*row.starts, row.end) <= length, f"{prefix} starts past its length of {length}")
     require(all(number < len(runs) for number in row.runs), f"{prefix} has a run that its layer lacks")
@@ -203,13 +211,17 @@ def _row(
     is_finishable = row.end % PAGE == 0 or (history.runs[-1].pages == 1 and not history.runs[-1].segment.is_blank)
     require(is_finishable, f"{prefix} has impossible pages")
     (heads, width, _, _), packs = geometry.sides[0], bool(geometry.layouts)
-    pins = read(f"{prefix}.pins", "int32", heads, PIN_COUNTS if row.runs else 0)
+    most = settings.refined(geometry, ENDLESS) * bool(row.runs)
+    refined = read(f"{prefix}.refined", "int16", heads, range(GRID_ROWS + most + 1), width)
+    count = refined[:, GRID_ROWS:].shape[1]
+    require(count or not refined.shape[1], f"{prefix} has a grid for no pins")
+    pins = read(f"{prefix}.pins", "int32", heads, range(count, count + MOST_PINS + 1) if row.runs else 0)
     keys, values = (
         read(
             f"{prefix}.{name}",
             dtype_name(side.dtype),
             side.heads,
-            pins.shape[1] * bool(side.layout) + length - start,
+            (pins.shape[1] - count) * bool(side.layout) + length - start,
             side.width,
         )
         for name, side, start in zip(SIDES, geometry.sides, row.starts, strict=True)
@@ -218,9 +230,8 @@ def _row(
         read(f"{prefix}.scores", "float32", *pins.shape),
         read(f"{prefix}.marks", "int16", (length - row.end) * packs),
     )
-    parts = Parts(
-        keys, values, pins, scores, marks, read(f"{prefix}.log", "bfloat16", heads, ANY if packs else 0, width)
-    )
+    log = read(f"{prefix}.log", "bfloat16", heads, ANY if packs else 0, width)
+    parts = Parts(keys, values, pins, scores, marks, log, refined)
     return Contents(length, row.starts, parts, history, Tally(row.real, row.fitted_on, row.typical_since, row.sinks))
 
 
@@ -238,5 +249,6 @@ def read_layer(
     geometry = geometry_of(prefix, settings, sides, bool(entry.runs))
     runs = _runs(read, prefix, entry, geometry)
     return geometry, [
-        _row(read, f"{prefix}.rows.{i}", row, entry.length, geometry, runs) for i, row in enumerate(entry.rows)
+        _row(read, f"{prefix}.rows.{i}", row, entry.length, settings, geometry, runs)
+        for i, row in enumerate(entry.rows)
     ]

@@ -13,14 +13,13 @@ from torch import Tensor
 from turboquant_hf.format.bases import plain_basis
 from turboquant_hf.format.layout import PAGE, Layout
 from turboquant_hf.kernels.tables import Geometry, Side
-from turboquant_hf.policy.pinning import MOST_PINS
 from turboquant_hf.storage.contents import Contents
 from turboquant_hf.storage.history import Frame
 from turboquant_hf.storage.reserving import listable_stretches
 from turboquant_hf.storage.settings import Settings
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
-ANY, SOME, PIN_COUNTS = range(2**20), range(1, 2**20), range(MOST_PINS + 1)
+ANY, SOME = range(2**20), range(1, 2**20)
 
 Sizes = int | tuple[int, ...] | range  # one, or a choice
 
