@@ -14,7 +14,7 @@ from turboquant_hf.recipe import presets
 @pytest.mark.parametrize("tokens", [300, 1000, 1100, 2048, 2000, 5000, 8100, 16384])
 def test_an_upper_bound_that_is_under_an_eighth_too_high(recipe, tokens):
     config, keys = one_layer(128), randn(1, 2, tokens, 128, dtype=torch.bfloat16)
-    for chunk in (tokens, 512, 256):
+    for chunk in (tokens, 512, 384, 256):
         cache = TurboQuantCache(config, recipe)
         for part in keys.split(chunk, 2):
             fill(cache, part)

@@ -48,6 +48,8 @@ def batches(
 
 
 class Batch:
+    tails_stay = False  # whether those that it writes are likely to
+
     def __init__(self, jobs: Sequence[Job]) -> None:
         self.jobs, self.tails = jobs, Tails.of([job.row.tail for job in jobs], jobs[0].length)
 
@@ -60,7 +62,7 @@ class Batch:
         blocks = [
             job.row.tail.block
             if shape == old.shape and job.layer.may_overwrite_tails()
-            else job.layer.pool.tail(shape.spec, is_brief)
+            else job.layer.pool.tail(shape.spec, self.tails_stay, is_brief)
             for job in jobs
         ]
         is_direct = len(jobs) == 1 and blocks[0] is not jobs[0].row.tail.block

@@ -9,6 +9,7 @@ from turboquant_hf.format.notes import LOG_SPACING
 from turboquant_hf.kernels.tables import PAGE_WORDS, ROW_WORDS, SPLIT_WORDS, Geometry
 from turboquant_hf.policy import schedule
 from turboquant_hf.policy.refitting import GROWTH
+from turboquant_hf.storage.history import run_pages
 from turboquant_hf.storage.pool import ROW_BYTES
 from turboquant_hf.storage.settings import Settings
 from turboquant_hf.storage.tails import Form, TailShape
@@ -101,8 +102,17 @@ class Bounds(NamedTuple):
             return log
         return max(log - self._segment(), 0) * (segments > 1)
 
+    def _shared_means(self, length: int) -> int:
+        """What those save at least. A long chunk packs two pages or three, and the last chunk may pack one."""
+        heads, _, _, layout = self.geometry.sides[KEYS]
+        if length < self.first_fit or not layout or layout.method.mean_pages == 1 or run_pages(self.geometry) == 1:
+            return 0
+        pages = schedule.packing_end(self.settings.recipe, length) // PAGE
+        return (pages - 1) // 3 * _whole_rows(2 * heads * layout.padded)
+
     def after_prompt(self, length: int) -> int:
-        return self.history(length) + self.tail(length, is_decoding=False) + self._late_queries(length)
+        history = self.history(length) - self._shared_means(length)
+        return history + self.tail(length, is_decoding=False) + self._late_queries(length)
 
     def while_decoding(self, start: int, length: int) -> int:
         """At any length between these two. A row is larger just before its first fit than after."""

@@ -34,6 +34,8 @@ class Packer(Batch):
         super().__init__(jobs := sorted(jobs, key=_coding))
         self.layer, self.length = jobs[0].layer, jobs[0].length  # what the layers agree in is read from the first
         self.prompt_tokens = seen.tokens if seen else 0
+        has_room = self.length + self.prompt_tokens <= (self.layer.settings.max_length or 0)  # for a further chunk
+        self.tails_stay = self.prompt_tokens <= schedule.STEP_TOKENS or not has_room
         self.seen = seen if seen and seen.queries is not None else None
         self.start, self.end = jobs[0].row.history.end, schedule.packing_end(self.layer.settings.recipe, self.length)
         self.is_marked = bool(seen and seen.marks is not None and seen.marks.shape[1] >= self.length - self.start)

@@ -7,7 +7,7 @@ import math
 import mmap
 import sys
 from bisect import insort
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import addressof, c_char
 from itertools import chain
@@ -153,23 +153,22 @@ class PagePool:
         self.commons: Commons | None = None
         self.is_shared = False
 
-    def _placed(self, specs: Sequence[Spec], lenders: Iterable[Reserve], is_brief: bool) -> list[Block]:
+    def _reserved(self, rows: int, borrows: bool) -> tuple[Slab, int] | None:
+        if self.reserve:
+            for reserve in chain([self.reserve], self.commons.beside(self.reserve) if self.commons and borrows else ()):
+                if (start := reserve.take(rows)) is not None:
+                    return reserve, start
+        return None
+
+    def allocate(self, specs: Sequence[Spec], borrows: bool = True, is_brief: bool = False) -> list[Block]:
+        """Adjacent blocks, in a reserve if one has room. `is_brief` ones are replaced within a few steps."""
         sizes = [rows_for(*spec) for spec in specs]
-        offers = ((x, x.take(sum(sizes))) for x in chain([self.reserve], lenders) if x)
-        found: tuple[Slab, int] | None = next(((x, start) for x, start in offers if start is not None), None)
-        slab, start = found or (Slab(sum(sizes), self.device, is_brief), 0)
+        slab, start = self._reserved(sum(sizes), borrows) or (Slab(sum(sizes), self.device, is_brief), 0)
         return [Block(slab, start + sum(sizes[:index]), *spec) for index, spec in enumerate(specs)]
 
-    def allocate(self, specs: Sequence[Spec]) -> list[Block]:
-        """Adjacent blocks, in any reserve that has room."""
-        return self._placed(specs, self.commons.beside(self.reserve) if self.commons and self.reserve else (), False)
-
-    def tail(self, spec: Spec, is_brief: bool = False) -> Block:
-        """Never in another layer's reserve: tails come and go, and would leave holes too small for its pages.
-
-        One that `is_brief` is replaced within a few steps.
-        """
-        return self._placed([spec], (), is_brief)[0]
+    def tail(self, spec: Spec, stays: bool = False, is_brief: bool = False) -> Block:
+        """In another layer's reserve only if it `stays`. Tails that come and go leave holes too small for pages."""
+        return self.allocate([spec], stays, is_brief)[0]
 
     def store(self, tensors: Sequence[Tensor]) -> list[Block]:
         blocks = self.allocate([(tuple(tensor.shape), tensor.dtype) for tensor in tensors])
