@@ -1,3 +1,3 @@
 # 8x smaller than bf16.
 extends: compact
-bits: 1.61
+bits: 1.67

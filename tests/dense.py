@@ -11,7 +11,7 @@ from turboquant_hf.storage.tails import Tails
 def decode_run(layer, run, side):
     layout, frame = layer.geometry.sides[side].layout, run.segment.frames[side]
     means = frame.mean.tensor.expand(run.pages, -1, -1) if frame.mean else run.means[side].tensor
-    means = means if frame.mean else means.repeat_interleave(layout.method.mean_pages, 0)[: run.pages]
+    means = means if frame.mean else means.repeat_interleave(layer.settings.mean_pages(layer.geometry), 0)[: run.pages]
     pages = means[:, :, None].double().expand(-1, -1, PAGE, -1)
     if layout.method.is_allotted and not run.segment.is_blank:
         record = Record.of(frame.basis.tensor, layout.padded)

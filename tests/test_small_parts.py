@@ -142,7 +142,7 @@ def test_values_that_outgrow_their_scales_are_refitted():
 @pytest.mark.parametrize("cut", [0, 1, 2])
 def test_two_pages_share_their_mean_through_a_crop(backend, float_loops, pages, cut):
     tokens = backend.randn(1, 2, pages * PAGE + 56, 32)
-    layer = filled(Settings(Recipe(pinned=0)), tokens, tokens)
+    layer = filled(Settings(Recipe(bits=1.5, pinned=0)), tokens, tokens)
     means = torch.cat([run.means[KEYS].tensor for run in layer.rows[0].history.runs])
     pairs = tokens[0, :, : pages * PAGE].split(2 * PAGE, 1)
     assert error(means, torch.stack([pair.mean(1) for pair in pairs])) < 0.01

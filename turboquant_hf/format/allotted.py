@@ -153,7 +153,7 @@ class Allotted(Method):
 
 class AllottedKeys(Allotted):
     name = "allotted keys"
-    is_adaptive, has_byte_scales, mean_pages = True, False, 2
+    is_adaptive, has_byte_scales = True, False
 
 
 # For keys and for values.

@@ -29,7 +29,6 @@ class Method:
     has_formula: ClassVar[bool] = False  # its levels are computed, and its scale is the unbiased one
     # Each page has a mean, and the basis is fitted to keys and queries and renewed when they change.
     is_adaptive: ClassVar[bool] = False
-    mean_pages: ClassVar[int] = 1  # So many such pages share one, if they are packed together.
     is_allotted: ClassVar[bool] = False  # widths come with each segment, and the layout has none
     scales_each_group: ClassVar[bool] = False
     scale_words: ClassVar[int] = 1

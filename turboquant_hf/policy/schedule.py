@@ -17,6 +17,8 @@ LONG_PROMPT = 256
 EARLIEST_FIT, LATEST_FIT = 256, 1024
 # Without queries to fit to, rounding error lands where they look. These bits make up for it.
 BLIND_KEY_BITS = 2
+# Below so many bits, a mean of keys for each page costs more bytes than it is worth.
+_SHARING_BITS = 2
 # Query vectors a head that are kept for a fit that is near, and otherwise, to choose pins by.
 FIT_QUERIES, PIN_QUERIES = 256, 32
 
@@ -45,6 +47,11 @@ def layouts(
         keys, values = (Layout(width, (0,) * (padded(width) // CHUNK), method) for width, method in pairs)
         return keys, values
     return recipe.key_layout(widths[0], extra_key_bits), recipe.value_layout(widths[1])
+
+
+def mean_pages(recipe: Recipe) -> int:
+    """How many pages of allotted keys share a mean, if they are packed together."""
+    return 2 if recipe.mean_bits < _SHARING_BITS else 1
 
 
 def packing_length(recipe: Recipe, width: int, end: int) -> int:

@@ -9,7 +9,6 @@ from turboquant_hf.format.notes import LOG_SPACING
 from turboquant_hf.kernels.tables import PAGE_WORDS, ROW_WORDS, SPLIT_WORDS, Geometry
 from turboquant_hf.policy import schedule
 from turboquant_hf.policy.refitting import GROWTH
-from turboquant_hf.storage.history import run_pages
 from turboquant_hf.storage.pool import ROW_BYTES
 from turboquant_hf.storage.settings import Settings
 from turboquant_hf.storage.tails import Form, TailShape
@@ -105,7 +104,7 @@ class Bounds(NamedTuple):
     def _shared_means(self, length: int) -> int:
         """What those save at least. A long chunk packs two pages or three, and the last chunk may pack one."""
         heads, _, _, layout = self.geometry.sides[KEYS]
-        if length < self.first_fit or not layout or layout.method.mean_pages == 1 or run_pages(self.geometry) == 1:
+        if length < self.first_fit or not layout or self.settings.mean_pages(self.geometry) == 1:
             return 0
         pages = schedule.packing_end(self.settings.recipe, length) // PAGE
         return (pages - 1) // 3 * _whole_rows(2 * heads * layout.padded)

@@ -69,7 +69,7 @@ class Encoding:
                 page = piece.segment.page_shape(side, heads, layout) if layout and is_coded else None
                 codes.append(page and ((count, *page), torch.int16))
                 if layout and is_coded and layout.method.is_adaptive:
-                    means.append(((-(-count // layout.method.mean_pages), heads, layout.padded), torch.bfloat16))
+                    means.append(((-(-count // self._mean_pages(piece)), heads, layout.padded), torch.bfloat16))
                 else:
                     means.append(None)
             wanted: Run[Spec] = Run(Segment(()), count, tuple(codes), tuple(means))
@@ -83,9 +83,9 @@ class Encoding:
             return x[first : first + count]
         return torch.stack([x[piece.job] for piece in pieces])
 
-    def _mean_pages(self, layout: Layout, piece: Piece) -> int:
-        """No mean serves two runs."""
-        return min(layout.method.mean_pages, run_pages(self.jobs[piece.job].layer.geometry))
+    def _mean_pages(self, piece: Piece) -> int:
+        layer = self.jobs[piece.job].layer
+        return layer.settings.mean_pages(layer.geometry)
 
     def _means(self, side: int, layout: Layout, pieces: Sequence[Piece], vectors: Tensor, typical: Tensor) -> Tensor:
         """[jobs, heads, pages, padded]."""
@@ -94,7 +94,7 @@ class Encoding:
             return centre[:, :, None].expand(-1, -1, len(pieces[0].pages), -1)
         if pieces[0].unfinished:
             return _stacked([piece.unfinished.means[side] for piece in pieces if piece.unfinished]).transpose(1, 2)
-        shared, pages = self._mean_pages(layout, pieces[0]), len(pieces[0].pages)
+        shared, pages = self._mean_pages(pieces[0]), len(pieces[0].pages)
         step = shared * PAGE * at_once(self.layer, _FLOAT_COPY * vectors[:, :, : shared * PAGE].numel())
         parts = zip(vectors.split(step, 2), self._of_jobs(typical, pieces).split(step, 1), strict=True)
         means = [mean(own, or_all(valid)) for x, flags in parts for own, valid in grouped(x, flags, shared * PAGE)]
@@ -117,7 +117,7 @@ class Encoding:
         write(targets, [part[:, :, : target.shape[2]] for part, target in zip(parts, targets, strict=True)])
         if layout.method.is_adaptive:
             targets = [own for run in runs if (own := run.means[side])]
-            distinct = means[:, :, :: self._mean_pages(layout, pieces[0])].transpose(1, 2).flatten(0, 1)
+            distinct = means[:, :, :: self._mean_pages(pieces[0])].transpose(1, 2).flatten(0, 1)
             write(targets, distinct.split([target.shape[0] for target in targets]))
 
     def runs(self, pieces: Sequence[Piece], is_typical: Tensor) -> list[list[Run[Block]]]:
@@ -134,7 +134,7 @@ class Encoding:
                 for side, (*_, layout) in enumerate(self.jobs[piece.job].layer.geometry.sides):
                     if layout and not piece.segment.is_blank:
                         basis = piece.segment.frames[side].basis
-                        kind = basis and basis.shape, self._mean_pages(layout, piece)
+                        kind = basis and basis.shape, self._mean_pages(piece)
                         alike, targets = launches[side, layout, piece.pages, kind]
                         alike.append(piece)
                         targets += own

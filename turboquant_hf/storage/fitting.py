@@ -137,7 +137,8 @@ class Fitting:
 
     def _allotted(self) -> Iterable[Segment[Block]]:
         pair, centre = self._tokens((KEYS, VALUES)), mean(*self._waiting(VALUES))
-        measures = partial(page_covariance, together=allotted.METHODS[KEYS].mean_pages), partial(covariance, centre)
+        together = self.layer.settings.mean_pages(self.layer.geometry)
+        measures = partial(page_covariance, together=together), partial(covariance, centre)
         moments = [self._moment(*each) for each in zip(pair, measures, strict=True)]
         metrics = (self.queries and Moment.of(self.queries), None)
         spectra = [Spectrum.of(*each, allotted.TRUST) for each in zip(moments, metrics, strict=True)]

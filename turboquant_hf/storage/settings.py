@@ -10,6 +10,7 @@ from turboquant_hf.policy import pinning, schedule
 from turboquant_hf.policy.allotting import Account
 from turboquant_hf.policy.planning import Tally
 from turboquant_hf.recipe import Recipe
+from turboquant_hf.storage.history import run_pages
 from turboquant_hf.storage.pool import Commons
 
 
@@ -48,6 +49,10 @@ class Settings:
         if geometry.is_adaptive and not is_packed:
             return schedule.first_log_size(self.recipe, geometry.width, capacity)
         return schedule.log_size(self.recipe, geometry.is_adaptive, tally.real + capacity, tally.until_fit - capacity)
+
+    def mean_pages(self, geometry: Geometry) -> int:
+        """No mean serves two runs."""
+        return min(schedule.mean_pages(self.recipe), run_pages(geometry)) if geometry.is_allotted else 1
 
     def pins(self, length: int, sinks: int = 0) -> int:
         """For a row that is packed at this length."""

@@ -165,7 +165,9 @@ def _segment(read: Reader, prefix: str, saved: SavedSegment, geometry: Geometry)
     return Segment(tuple(frames), saved.is_blank, tuple(page_rows))
 
 
-def _runs(read: Reader, prefix: str, entry: AttentionLayer, geometry: Geometry) -> list[Run[Tensor]]:
+def _runs(
+    read: Reader, prefix: str, entry: AttentionLayer, settings: Settings, geometry: Geometry
+) -> list[Run[Tensor]]:
     segments = [_segment(read, f"{prefix}.segments.{i}", saved, geometry) for i, saved in enumerate(entry.segments)]
     require(all(run.segment < len(segments) for run in entry.runs), f"{prefix} has a run in a segment that it lacks")
     owners = [segments[run.segment] for run in entry.runs]
@@ -184,7 +186,7 @@ def _runs(read: Reader, prefix: str, entry: AttentionLayer, geometry: Geometry) 
         else:
             codes.append(parts(f"{name}.codes", "int16", counts, *((heads, layout.rows, PAGE) if layout else ())))
         if layout and layout.method.is_adaptive:
-            sizes = [-(-count // layout.method.mean_pages) for count in counts]
+            sizes = [-(-count // settings.mean_pages(geometry)) for count in counts]
             means.append(parts(f"{name}.means", "bfloat16", sizes, heads, layout.padded))
         else:
             means.append([None] * len(counts))
@@ -247,7 +249,7 @@ def read_layer(
         for x in entry.sides or ()
     ]
     geometry = geometry_of(prefix, settings, sides, bool(entry.runs))
-    runs = _runs(read, prefix, entry, geometry)
+    runs = _runs(read, prefix, entry, settings, geometry)
     return geometry, [
         _row(read, f"{prefix}.rows.{i}", row, entry.length, settings, geometry, runs)
         for i, row in enumerate(entry.rows)
