@@ -20,7 +20,7 @@ class Sizes(NamedTuple):
 
 
 def _packed(layer: Sequences, held: int, tokens: int) -> Sizes:
-    """Further pages are like the last, and so are the bases that growth would add."""
+    """Further pages are like the last and come in a prompt. So are the bases that growth would add."""
     row, window = layer.rows[0], layer.settings.sliding_window
     more = min(tokens, window) - min(layer.length, window)
     for side, form in enumerate(layer.forms):
@@ -28,7 +28,10 @@ def _packed(layer: Sequences, held: int, tokens: int) -> Sizes:
         held += elements * (2 * more * (not form.packs) - (form.dtype.itemsize - 2) * row.tail.shape.slots(side))
     if more and (segment := row.history.segment):
         run, fitted_on = row.history.runs[-1], max(row.tally.fitted_on, PAGE)
-        held += more * (sum(x.nbytes for x in (*run.codes, *run.means) if x) // run.pages + 8 * PAGE_WORDS) // PAGE
+        means = sum(x.nbytes // x.shape[0] for x in run.means if x) // layer.settings.mean_pages(layer.geometry)
+        held += more * (sum(x.nbytes for x in run.codes if x) // run.pages + means + 8 * PAGE_WORDS) // PAGE
+        shape = row.tail.shape._replace(refined=layer.settings.refined(layer.geometry, tokens))
+        held += 2 * shape.spec[0][0] - row.tail.block.nbytes
         while layer.geometry.is_adaptive and window == ENDLESS and (fitted_on := fitted_on * GROWTH) < tokens:
             held += sum(part.nbytes for frame in segment.frames for part in frame if part)
     elif layer.geometry.layouts:

@@ -7,6 +7,7 @@ import torch
 from backends import Backend, encoder_of
 from dense import decode
 from helpers import DEVICE, error, feed, random_tokens, rows, tiny_model
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from turboquant_hf import Recipe, TurboQuantCache
 from turboquant_hf.format import byte_scales, refined
@@ -106,13 +107,17 @@ def test_refined_pins_are_saved_and_cropped(tmp_path, max_cache_len):
 
 
 def test_every_byte_is_its_own_scale():
-    scales = byte_scales.decoded(codes := torch.arange(byte_scales.INFINITY + 1))
-    assert torch.equal(byte_scales.encoded(scales.float()), codes.int()) and (scales.diff() > 0).all()
-    assert byte_scales.decoded(byte_scales.encoded(torch.tensor([torch.nan, -torch.nan]))).isnan().all()
+    scales = byte_scales.decoded(codes := torch.arange(0xF8))
+    assert (
+        torch.equal(byte_scales.encoded(scales.float()), codes.int())
+        and (scales.diff() > 0).all()
+        and scales[-1] == byte_scales.LARGEST
+    )
+    assert byte_scales.decoded(byte_scales.encoded(torch.tensor([torch.nan, -torch.nan, torch.inf]))).isnan().all()
 
 
 @pytest.mark.parametrize("heads", [1, 3])
-def test_scales_of_a_byte_reach_from_zero_to_infinity(backend, float_loops, heads):
+def test_scales_of_a_byte_reach_from_zero_to_their_limit(backend, float_loops, heads):
     tokens = backend.randn(1, heads, 400, 32)
     layer = filled(Settings(Recipe(bits=4)), tokens, tokens)
     layout, encoder = encoder_of(layer, VALUES)
@@ -125,9 +130,18 @@ def test_scales_of_a_byte_reach_from_zero_to_infinity(backend, float_loops, head
     levels = layout.method.scaled_levels(encoder.plan[0], rows, torch.float32)
     z = reference.transform(vectors, means, encoder)[0]
     similarity = torch.cosine_similarity(levels[:, :-4], z[:, :-4], -1)
-    assert similarity.min() > 0.8 and not levels[:, -3].any() and not levels[:, -2:].isfinite().any()
+    assert similarity.min() > 0.8 and not levels[:, -3].any() and levels[:, -1].isnan().all()
+    assert levels[:, -2].isfinite().all() and levels[:, -2].abs().amax(1).min() > 1e4
     take_prompt(layer, tokens[:, :, :1], tokens[:, :, :1])
     backend.check_attention(layer, backend.randn(1, heads, 1, 32))
+
+
+@pytest.mark.parametrize("size", [1e-7, 1])
+def test_a_sink_that_is_far_too_large_for_its_scale_spoils_nothing(backend, float_loops, size):
+    keys, values = backend.randn(1, 2, 400, 32), backend.randn(1, 2, 400, 32) * size
+    values[:, :, 0] *= 1e8
+    layer, query = filled(Settings(Recipe()), keys, values), backend.randn(1, 2, 1, 32)
+    assert error(backend.check_attention(layer, query), sdpa(query, keys, values, scale=0.3)) < 0.2
 
 
 def test_values_that_outgrow_their_scales_are_refitted():

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from turboquant_hf.format.allotted import BITS
-from turboquant_hf.format.byte_scales import DROPPED_OF_FLOAT, INFINITY, NAN
+from turboquant_hf.format.byte_scales import DROPPED_OF_FLOAT, LARGEST, NAN
 from turboquant_hf.format.layout import CHUNK, PAGE
 from turboquant_hf.kernels.cpu.intrinsics import bits_of_float, float_from_bits
 from turboquant_hf.kernels.cpu.jit import kernel
@@ -30,7 +30,7 @@ def _to_byte(scale: float) -> int:
     """`byte_scales.encoded`. Numba has no fp16, whose exponent counts from 2^-15 where float32's does from 2^-127."""
     if scale < 2.0**-14:
         return int(scale * 2.0**17 + 0.5)
-    return min((bits_of_float(_coarse(scale)) >> DROPPED_OF_FLOAT) - 112 * 8, INFINITY) if scale == scale else NAN
+    return (bits_of_float(_coarse(min(scale, f32(LARGEST)))) >> DROPPED_OF_FLOAT) - 112 * 8 if scale < np.inf else NAN
 
 
 @kernel

@@ -15,7 +15,7 @@ from numba import njit
 from numba.core.compiler_lock import global_compiler_lock
 from numba.misc.appdirs import user_cache_dir
 
-from turboquant_hf.format import allotted, codebooks, layout, notes, polar
+from turboquant_hf.format import allotted, byte_scales, codebooks, layout, notes, polar, refined
 from turboquant_hf.kernels import tables
 from turboquant_hf.kernels.cpu.forms import host
 
@@ -31,7 +31,10 @@ if hasattr(os, "register_at_fork"):
 @cache
 def _version() -> str:
     """Of all the source that is compiled into a kernel."""
-    others = (Path(module.__file__ or "") for module in (allotted, codebooks, layout, notes, polar, tables))
+    others = (
+        Path(module.__file__ or "")
+        for module in (allotted, byte_scales, codebooks, layout, notes, polar, refined, tables)
+    )
     files = (*sorted(Path(__file__).parent.glob("*.py")), *others)
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 

@@ -9,7 +9,8 @@ from turboquant_hf.format import byte_scales
 from turboquant_hf.kernels.gpu.even import CHUNK, DROPPED_OF_HALF, PAGE
 
 TOKENS = tl.constexpr(16)
-_DROPPED_OF_FLOAT, _NAN = map(tl.constexpr, (byte_scales.DROPPED_OF_FLOAT, byte_scales.NAN))
+_DROPPED_OF_FLOAT = tl.constexpr(byte_scales.DROPPED_OF_FLOAT)
+_LARGEST, _NAN = tl.constexpr(byte_scales.LARGEST), tl.constexpr(byte_scales.NAN)
 
 
 class Format(NamedTuple):
@@ -58,9 +59,10 @@ def _coarse(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _store_byte_scale(page: tl.tensor, place: tl.tensor, scale: tl.tensor) -> None:
     """The last of an odd number of heads also clears the byte that no head has."""
-    bits = scale.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32) + 2 ** (DROPPED_OF_HALF - 1)
+    halves = tl.minimum(scale, _LARGEST).to(tl.float16)
+    bits = halves.to(tl.int16, bitcast=True).to(tl.int32) + 2 ** (DROPPED_OF_HALF - 1)
     targets = (page + place // 2 * PAGE).to(tl.pointer_type(tl.uint8)) + place % 2
-    tl.store(targets, tl.where(scale == scale, bits >> DROPPED_OF_HALF, _NAN).to(tl.uint8))
+    tl.store(targets, tl.where(scale < float("inf"), bits >> DROPPED_OF_HALF, _NAN).to(tl.uint8))
     if (place % 2 == 0) & (tl.program_id(1) + 1 == tl.num_programs(1)):
         tl.store(targets + 1, tl.zeros(scale.shape, tl.uint8))
 

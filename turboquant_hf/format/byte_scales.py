@@ -1,6 +1,6 @@
 """Scales of one byte, which allotted values have. Two heads' share a word.
 
-A byte is an fp16 number without its sign and its last seven bits, so it decodes by a shift, and keeps infinity and NaN.
+A byte is an fp16 number without its sign and its last seven bits, so it decodes by a shift, and may be NaN.
 Its error is small beside the codes' own. A key's would not be, since it multiplies the whole logit.
 """
 
@@ -9,7 +9,9 @@ from torch import Tensor
 
 # The bits that a byte lacks of an fp16 number, and of a float32's mantissa.
 DROPPED_OF_HALF, DROPPED_OF_FLOAT = 7, 20
-INFINITY, NAN = 0xF8, 0xFC
+NAN = 0xFC
+# A greater scale is cut to this. No fit sees sinks or padding, and infinity times their weight of zero would be NaN.
+LARGEST = 61440.0
 # A basis is sized so that its tokens' scales are about this. That leaves 2^20 above it, and 2^13 below.
 _TYPICAL = 2.0**-4
 # A head that hardly varies may do so later. So its spread is taken for at least this share of its layer's size.
@@ -32,8 +34,8 @@ def coarse(x: Tensor) -> Tensor:
 
 def encoded(scales: Tensor) -> Tensor:
     """As int32."""
-    bits = scales.half().view(torch.int16).int() + (1 << DROPPED_OF_HALF - 1)
-    return (bits >> DROPPED_OF_HALF).where(scales == scales, NAN)
+    bits = scales.clamp_max(LARGEST).half().view(torch.int16).int() + (1 << DROPPED_OF_HALF - 1)
+    return (bits >> DROPPED_OF_HALF).where(scales < torch.inf, NAN)
 
 
 def decoded(scales: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ _WORSENING = 2.25
 _MOST_TOKENS = 256
 # The share of their energy around a segment's mean that values may have in common.
 _MOST_COMMON = 0.6
-# Of a page's tokens on average, where scales are bytes. Those overflow at 2^16.
+# Of a page's tokens on average, where scales are bytes. Those end near 2^16.
 _LARGEST_SCALE = 2.0**8
 
 

@@ -60,6 +60,7 @@ class SavedRow(Entry):
 class AttentionLayer(header.AttentionLayer):
     has_queries: StrictBool = False
     oldest: Position = 0
+    mean_pages: Annotated[Positive, Field(le=2)] = 1
     sides: tuple[SavedSide, SavedSide] | None = None
     segments: list[SavedSegment] = Field(default_factory=list)
     runs: list[SavedRun] = Field(default_factory=list)
@@ -120,6 +121,7 @@ def write_layer(layer: Sequences | None, tensors: dict[str, Tensor]) -> Attentio
         blind=settings.is_blind,
         has_queries=settings.has_queries,
         oldest=settings.oldest,
+        mean_pages=settings.mean_pages(geometry),
         sides=tuple(map(saved_side, geometry.sides)),  # type: ignore[arg-type]
         segments=[_saved_segment(segment, geometry) for segment in segments],
         runs=[SavedRun(segment=segments[run.segment], pages=run.pages) for run in runs],
@@ -165,9 +167,7 @@ def _segment(read: Reader, prefix: str, saved: SavedSegment, geometry: Geometry)
     return Segment(tuple(frames), saved.is_blank, tuple(page_rows))
 
 
-def _runs(
-    read: Reader, prefix: str, entry: AttentionLayer, settings: Settings, geometry: Geometry
-) -> list[Run[Tensor]]:
+def _runs(read: Reader, prefix: str, entry: AttentionLayer, geometry: Geometry) -> list[Run[Tensor]]:
     segments = [_segment(read, f"{prefix}.segments.{i}", saved, geometry) for i, saved in enumerate(entry.segments)]
     require(all(run.segment < len(segments) for run in entry.runs), f"{prefix} has a run in a segment that it lacks")
     owners = [segments[run.segment] for run in entry.runs]
@@ -186,7 +186,7 @@ def _runs(
         else:
             codes.append(parts(f"{name}.codes", "int16", counts, *((heads, layout.rows, PAGE) if layout else ())))
         if layout and layout.method.is_adaptive:
-            sizes = [-(-count // settings.mean_pages(geometry)) for count in counts]
+            sizes = [-(-count // entry.mean_pages) for count in counts]
             means.append(parts(f"{name}.means", "bfloat16", sizes, heads, layout.padded))
         else:
             means.append([None] * len(counts))
@@ -249,7 +249,8 @@ def read_layer(
         for x in entry.sides or ()
     ]
     geometry = geometry_of(prefix, settings, sides, bool(entry.runs))
-    runs = _runs(read, prefix, entry, settings, geometry)
+    require(not entry.runs or entry.mean_pages == settings.mean_pages(geometry), f"{prefix} has impossible means")
+    runs = _runs(read, prefix, entry, geometry)
     return geometry, [
         _row(read, f"{prefix}.rows.{i}", row, entry.length, settings, geometry, runs)
         for i, row in enumerate(entry.rows)
