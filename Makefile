@@ -18,7 +18,7 @@ lint: $(VENV)/.dev
 
 # Checks and times everything with the Python at hand. It installs and downloads nothing.
 OUT ?= runs
-GPU_TESTS := kernels encoders skipping prompts generation families masks storage sequences sharing replay enabling batching
+GPU_TESTS := kernels encoders skipping prompts generation families masks small_parts storage sequences sharing replay enabling batching
 gpu:
 	$(PYTHON) -m turboquant_hf selftest
 	$(PYTHON) -m pytest -q -n 8 -k "not cpu and not pipeline" $(GPU_TESTS:%=tests/test_%.py)

@@ -23,10 +23,15 @@ CASES = {
     *product(["sm_90"], ["default"], [128], ["step", "masked"], [8]),
     *product(["sm_80"], ["default"], [128], ["many", "others"], [4]),
     *product(["sm_80"], ["paper", "polar"], [64], ["step"], [4]),
+    ("sm_90", "extreme", 128, "masked", 4),
     ("sm_75", "default", 64, "masked", 4),
     ("sm_90", "default", 512, "step", 4),
 }
-USUAL = {("sm_90", "default", 128, "masked", 4), ("sm_80", "default", 64, "step", 4)}
+USUAL = {
+    ("sm_90", "default", 128, "masked", 4),
+    ("sm_90", "extreme", 128, "masked", 4),
+    ("sm_80", "default", 64, "step", 4),
+}
 
 
 def check(recipe, width, call, group):
@@ -38,7 +43,8 @@ def check(recipe, width, call, group):
         with mock.patch.object(Sequences, "_split_pages", return_value=64):
             layer = filled(Settings(Recipe.load(recipe)), *backend.randn(2, 1, 1, 8192, width).bfloat16())
             return backend.check_attention(layer, backend.randn(1, group, 1, width).bfloat16(), None, 0.01, 3e-3)
-    layer = backend.layer(recipe, width, min(4 * width + 150, 1024), torch.bfloat16, batch=1, skip=1e-3)
+    length = 1024 if recipe == "extreme" else min(4 * width + 150, 1024)  # long enough to refine some tokens
+    layer = backend.layer(recipe, width, length, torch.bfloat16, batch=1, skip=1e-3)
     mask = None if call == "step" else torch.rand(1, 1, queries, layer.length) > 0.3
     backend.check_attention(layer, backend.randn(1, 2 * group, queries, width).bfloat16(), mask, 0.05, tolerance=3e-3)
 

@@ -48,7 +48,7 @@ def batches(
 
 
 class Batch:
-    tails_stay = False  # whether those that it writes are likely to
+    tails_stay = False  # whether the tails that it writes are likely to last, and so may lie in any reserve
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self.jobs, self.tails = jobs, Tails.of([job.row.tail for job in jobs], jobs[0].length)
