@@ -5,7 +5,7 @@ import torch
 from helpers import DEVICE, attend, error, fill, one_layer, randn, rows, segments
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from turboquant_hf import TurboQuantCache
+from turboquant_hf import Recipe, TurboQuantCache
 
 WIDTH = 64
 
@@ -33,7 +33,8 @@ def loss_on_the_last(tokens, text, recipe):
     return [error(*pair) for pair in zip(out, sdpa(query, text[0], text[1], mask[None]), strict=True)]
 
 
-@pytest.mark.parametrize("recipe", ["default", "compact"])
+# Refined pins help only the steady row, since the other's go to old tokens, which are not among those judged.
+@pytest.mark.parametrize("recipe", ["default", Recipe(bits=2.25, pinned=48)], ids=["default", "few bits"])
 def test_a_row_whose_keys_change_is_refitted_long_before_it_has_grown(recipe):
     steady, changing = topic(2200, 1), torch.cat([topic(1280, 0), topic(920, 1)], 3)
     steady_loss, changing_loss = loss_on_the_last(920, torch.cat([steady, changing], 1), recipe)

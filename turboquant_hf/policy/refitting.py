@@ -35,11 +35,12 @@ def are_scarce(queries: Sample) -> Tensor:
     return (count > 0) & (count < _FEWEST_QUERIES)
 
 
-def _misfit(layout: Layout, encoder: Encoder, tokens: Tensor, queries: Tensor | None) -> Tensor:
+def _misfit(layout: Layout, encoder: Encoder, tokens: Tensor, queries: Tensor | None) -> tuple[Tensor, Tensor]:
     """[batch, heads]: the variance that rounding in a basis would add to logits, over the variance that they have.
 
     Every coordinate is taken at one width, and the unit is the codes' relative squared error, so bits do not enter.
     `tokens` is a covariance, and `queries` the second moment of scaled queries. Without it, directions matter alike.
+    The second result is about the square of the scales that such tokens would get.
     """
     assert encoder.back is not None
     into, back = encoder.matrix[..., : layout.width, :], encoder.back[..., : layout.width]
@@ -47,9 +48,9 @@ def _misfit(layout: Layout, encoder: Encoder, tokens: Tensor, queries: Tensor | 
     size = ((tokens @ into * into).sum(2) * variances).mean(2)
     noise = size * (((back if queries is None else back @ queries) * back).sum(3) / variances).sum(2)
     if queries is None:
-        return noise / tokens.diagonal(dim1=2, dim2=3).sum(2)
+        return noise / tokens.diagonal(dim1=2, dim2=3).sum(2), size
     # No fit trusts moments further than this. And noise well under one nat is harmless, however flat the logits.
-    return noise / (1 + (toward_diagonal(tokens, SHRINKAGE) * toward_diagonal(queries, SHRINKAGE)).sum((2, 3)))
+    return noise / (1 + (toward_diagonal(tokens, SHRINKAGE) * toward_diagonal(queries, SHRINKAGE)).sum((2, 3))), size
 
 
 def _have_left(centre: Tensor, offsets: Tensor, spread: Moment) -> Tensor:
@@ -68,9 +69,8 @@ def misfits(layout: Layout, encoder: Encoder, tokens: Sample, queries: Sample | 
         spread = page_covariance(tokens, _MOST_TOKENS)
     else:
         spread = Moment.consuming(*(tokens := centred(centre, tokens, _MOST_TOKENS)))
-    found = _misfit(layout, encoder, spread.matrix, Moment.of(queries).matrix if queries else None)
+    found, size = _misfit(layout, encoder, spread.matrix, Moment.of(queries).matrix if queries else None)
     is_worse = found.mean(1) > _WORSENING * encoder.importance.sqrt().mean(2).square().mean(1)
     if layout.method.has_byte_scales:
-        into = encoder.matrix[..., : layout.width, :]
-        is_worse |= ((spread.matrix @ into * into).sum(2).mean(2) > _LARGEST_SCALE**2).any(1)
+        is_worse |= size.amax(1) > _LARGEST_SCALE**2
     return is_worse if centre is None else is_worse | _have_left(centre, tokens.vectors, spread)

@@ -98,7 +98,8 @@ class Encoding:
         step = shared * PAGE * at_once(self.layer, _FLOAT_COPY * vectors[:, :, : shared * PAGE].numel())
         parts = zip(vectors.split(step, 2), self._of_jobs(typical, pieces).split(step, 1), strict=True)
         means = [mean(own, or_all(valid)) for x, flags in parts for own, valid in grouped(x, flags, shared * PAGE)]
-        return torch.cat(means, 2)[:, :, :, None].expand(-1, -1, -1, shared, -1).flatten(2, 3)[:, :, :pages]
+        joined = torch.cat(means, 2) if len(means) > 1 else means[0]
+        return joined[:, :, :, None].expand(-1, -1, -1, shared, -1).flatten(2, 3)[:, :, :pages]
 
     def _encode(
         self, side: int, layout: Layout, pieces: Sequence[Piece], runs: list[Run[Block]], is_typical: Tensor
